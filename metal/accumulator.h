@@ -52,18 +52,19 @@ struct Accumulator {
       Lane lane) thread {
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
+      const int top = first_row + t * kTileSize;
       const device T* sources[2];
       UNROLL
       for (int c = 0; c < 2; ++c) {
-        const int row = first_row + t * kTileSize + Products::first_row(lane) + c;
-        const int query = tile.query(params.batch, row);
-        const int head = tile.head(params.batch, row);
-        sources[c] = q + (sequence.first_query + query) * params.q.token + head * params.q.head;
-        rows[t][c].rules = score_rules(params, sequence, query, head, alibi_slopes, tree_mask);
+        sources[c] = q + tile.query_offset(params, top + Products::loaded_row(c, lane));
+        const int row = top + Products::first_row(lane) + c;
+        rows[t][c].rules = score_rules(
+            params, sequence, tile.query(params.batch, row), tile.head(params.batch, row),
+            alibi_slopes, tree_mask);
         rows[t][c].state = empty_softmax();
         rows[t][c].output_reference = kNoScore;
       }
-      const float2 units = products.start(t, sources[0], sources[1], params.q.dim, lane);
+      const float2 units = products.start(params, t, sources[0], sources[1], lane);
       rows[t][0].query_unit = units.x;
       rows[t][1].query_unit = units.y;
     }
@@ -76,17 +77,19 @@ struct Accumulator {
       const thread Values& values,
       int step,
       Lane lane) thread {
-    // Asked for now, so that values and keys wait for memory together.
+    // Values are asked for as soon as there are registers, so that their waits overlap.
     const Slice<Format> first_values = values.load(params, 0, lane);
     Scores scores = products.multiply_keys(params, keys, lane);
+    const Slice<Format> second_values = values.load(params, kSliceTiles, lane);
     if (simd_any(apply_rules(params, keys, scores, step, lane))) {
       raise_references(keys, scores);
     }
     weigh(keys, scores);
     const typename Products::Weights weights = Products::as_weights(scores, lane);
     products.add_values(first_values, 0, weights);
+    products.add_values(second_values, kSliceTiles, weights);
     UNROLL
-    for (int first = kSliceTiles; first < Values::kTiles; first += kSliceTiles) {
+    for (int first = 2 * kSliceTiles; first < Values::kTiles; first += kSliceTiles) {
       products.add_values(values.load(params, first, lane), first, weights);
     }
   }

@@ -14,11 +14,16 @@ METAL_FUNC int64_t row_offset(const constant Layout& layout, Slot slot, int head
          int64_t(slot.index) * int64_t(layout.slot_stride);
 }
 
-// `pack` and `dim_stride` repeat the layout's, so that callers can pass constants.
-METAL_FUNC int64_t
-dim_offset(const constant CacheLayout& layout, int dim, int pack, int64_t dim_stride) {
-  return pack == 0 ? dim * dim_stride : dim / pack * layout.pack_stride + dim % pack * dim_stride;
-}
+// Where the dims of a row lie. By value, so that callers can put constants in it.
+struct DimLayout {
+  int pack;
+  int64_t pack_stride;
+  int64_t dim_stride;
+
+  METAL_FUNC int64_t offset(int dim) const thread {
+    return pack == 0 ? dim * dim_stride : dim / pack * pack_stride + dim % pack * dim_stride;
+  }
+};
 
 // Whether the block table, the tree mask and the beams' table are wide enough for the sequence.
 METAL_FUNC bool fits_arrays(const constant AttentionParams& params, Sequence sequence) {

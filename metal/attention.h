@@ -100,7 +100,7 @@ template <
     }
   }
 
-  if (item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
+  if (use_cu_seqlens && item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
     // A wild id spoils the whole sequence, also where only its other tiles meet it.
     const Range all_keys =
         visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);

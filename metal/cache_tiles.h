@@ -24,28 +24,26 @@ struct Slice {
   }
 };
 
+template <typename T>
+using QuerySlice = Slice<Format<T, kPlain>>;
+
 // The dims from `lane_dim + dim`, of which only the first term varies with the lane. `widest` is
-// the most bytes that the cache's strides allow in one load.
+// the most bytes that the array's strides allow in one load.
 template <int N, typename Stored>
 METAL_FUNC Run<Stored, N> load_dims(
-    const device Stored* row,
-    const constant CacheLayout& layout,
-    int lane_dim,
-    int dim,
-    int pack,
-    int widest) {
+    const device Stored* row, DimLayout layout, int widest, int lane_dim, int dim) {
   constexpr int kSize = sizeof(Stored);
   const int bytes = min(widest, N * kSize);
-  const int64_t dim_stride = widest > kSize ? 1 : layout.dim_stride;
+  layout.dim_stride = widest > kSize ? 1 : layout.dim_stride;
   // Where the two terms' offsets add up, a row's loads share one address and differ by constants.
-  const bool adds_up = pack == 0 || N % pack == 0;
-  const device Stored* own = adds_up ? row + dim_offset(layout, lane_dim, pack, dim_stride) : row;
+  const bool adds_up = layout.pack == 0 || N % layout.pack == 0;
+  const device Stored* own = adds_up ? row + layout.offset(lane_dim) : row;
   const int first = adds_up ? dim : lane_dim + dim;
   Run<Stored, N> run;
   UNROLL
   for (int i = 0; i < N; ++i) {
     if ((i * kSize & (bytes - 1)) == 0) {
-      run.load(i, own + dim_offset(layout, first + i, pack, dim_stride), bytes);
+      run.load(i, own + layout.offset(first + i), bytes);
     }
   }
   return run;
@@ -71,9 +69,9 @@ struct Caches {
 };
 
 // K: a row is a key, and a column a dim.
-template <typename Format, int DIMS>
+template <typename KeyFormat, int DIMS>
 struct KeyTiles {
-  typedef typename Format::Stored Stored;
+  typedef typename KeyFormat::Stored Stored;
   typedef DimRuns<Stored, DIMS, kTileSize / 2> Runs;
   STATIC_CONST int kTiles = DIMS / kTileSize;
 
@@ -115,19 +113,31 @@ struct KeyTiles {
     }
   }
 
-  METAL_FUNC Slice<Format> load(
+  METAL_FUNC Slice<KeyFormat> load(
       const constant AttentionParams& params, int first_tile, Lane lane) const thread {
-    return load_rows<Format>(
-        rows[0], rows[1], params.k, key_pack, key_load_bytes, first_tile, lane);
+    const DimLayout layout = {key_pack, params.k.pack_stride, params.k.dim_stride};
+    return load_rows<KeyFormat>(rows[0], rows[1], layout, key_load_bytes, first_tile, lane);
   }
 
-  // Any two rows, with their dims in the order of the keys'.
+  // Two rows of q, with their dims in the order of the keys'.
+  template <typename T>
+  static METAL_FUNC QuerySlice<T> load_queries(
+      const constant AttentionParams& params,
+      const device T* upper,
+      const device T* lower,
+      int first_tile,
+      Lane lane) {
+    typedef typename Format<T, kPlain>::Stored Word;
+    return load_rows<Format<T, kPlain>>(
+        reinterpret_cast<const device Word*>(upper), reinterpret_cast<const device Word*>(lower),
+        DimLayout{0, 0, params.q.dim}, query_load_bytes, first_tile, lane);
+  }
+
   template <typename RowFormat>
   static METAL_FUNC Slice<RowFormat> load_rows(
       const device typename RowFormat::Stored* upper,
       const device typename RowFormat::Stored* lower,
-      const constant CacheLayout& layout,
-      int pack,
+      DimLayout layout,
       int widest,
       int first_tile,
       Lane lane) {
@@ -139,8 +149,8 @@ struct KeyTiles {
       for (int row = 0; row < 2; ++row) {
         if (first_tile + i < kTiles) {
           const Run<typename RowFormat::Stored, Runs::kLength> run = load_dims<Runs::kLength>(
-              row == 0 ? upper : lower, layout, dim(0, 2 * lane.pair), dim(first_tile + i, 0), pack,
-              widest);
+              row == 0 ? upper : lower, layout, widest, dim(0, 2 * lane.pair),
+              dim(first_tile + i, 0));
           UNROLL
           for (int j = 0; j < Runs::kLength / 2; ++j) {
             slice.at[i + j][row] = RowFormat::decode(run.at(element(j, 0)), run.at(element(j, 1)));
@@ -204,6 +214,7 @@ struct ValueTiles {
       thread Slice<Format>& slice,
       int first_tile,
       Lane lane) const thread {
+    const DimLayout layout = {0, 0, params.v.dim_stride};
     UNROLL
     for (int i = 0; i < Slice<Format>::kTiles; i += N) {
       UNROLL
@@ -212,9 +223,9 @@ struct ValueTiles {
           const int own = dim(0, lane.row);
           const int first = dim(first_tile + i, 0);
           const Run<Stored, N> even =
-              load_dims<N>(rows[2 * key_tile], params.v, own, first, 0, value_load_bytes);
+              load_dims<N>(rows[2 * key_tile], layout, value_load_bytes, own, first);
           const Run<Stored, N> odd =
-              load_dims<N>(rows[2 * key_tile + 1], params.v, own, first, 0, value_load_bytes);
+              load_dims<N>(rows[2 * key_tile + 1], layout, value_load_bytes, own, first);
           UNROLL
           for (int j = 0; j < N; ++j) {
             slice.at[i + j][key_tile] = Format::decode(even.at(j), odd.at(j));

@@ -27,17 +27,29 @@ struct FmaProducts {
 
   static METAL_FUNC int first_row(Lane) { return 0; }
 
-  METAL_FUNC float2
-  start(int, const device T* first, const device T* second, int64_t stride, Lane lane) thread {
+  static METAL_FUNC int loaded_row(int index, Lane) { return index; }
+
+  METAL_FUNC float2 start(
+      const constant AttentionParams& params,
+      int,
+      const device T* upper,
+      const device T* lower,
+      Lane lane) thread {
+    UNROLL
+    for (int first = 0; first < Keys::kTiles; first += QuerySlice<T>::kTiles) {
+      const QuerySlice<T> slice = Keys::load_queries(params, upper, lower, first, lane);
+      UNROLL
+      for (int i = 0; i < QuerySlice<T>::kTiles; ++i) {
+        UNROLL
+        for (int r = 0; r < ROWS; ++r) {
+          if (first + i < Keys::kTiles) {
+            queries[r][first + i] = slice.at[i][r];
+          }
+        }
+      }
+    }
     UNROLL
     for (int r = 0; r < ROWS; ++r) {
-      const device T* source = r == 0 ? first : second;
-      UNROLL
-      for (int i = 0; i < Keys::kTiles; ++i) {
-        queries[r][i] = vec<T, 2>(
-            source[Keys::dim(i, 2 * lane.pair) * stride],
-            source[Keys::dim(i, 2 * lane.pair + 1) * stride]);
-      }
       UNROLL
       for (int i = 0; i < Values::kTiles; ++i) {
         outputs[r][i] = 0.0f;
@@ -81,15 +93,12 @@ struct FmaProducts {
   }
 
   static METAL_FUNC Weights as_weights(const thread StepMatrices<1>& exact, Lane lane) {
-    const int source = lane_index_of(Lane{2 * lane.pair, 0});
     Weights weights;
     UNROLL
     for (int r = 0; r < ROWS; ++r) {
       UNROLL
       for (int key_tile = 0; key_tile < 2; ++key_tile) {
-        const float weight = exact.at[0][key_tile][r];
-        weights.at[r][key_tile] = float2(
-            simd_shuffle(weight, ushort(source)), simd_shuffle(weight, ushort(source + kNextRow)));
+        weights.at[r][key_tile] = by_column(exact.at[0][key_tile][r], lane);
       }
     }
     return weights;

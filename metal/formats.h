@@ -93,6 +93,10 @@ struct Format {
         FORMAT == kFp8 ? decode_fp8(first, second)
                        : decode_integers(first, second, FORMAT == kInt8));
   }
+
+  static METAL_FUNC vec<Operand, 2> as_operand(vec<T, 2> query, float factor) {
+    return vec<Operand, 2>(Operand(float(query.x) * factor), Operand(float(query.y) * factor));
+  }
 };
 
 template <typename T>
@@ -104,4 +108,6 @@ struct Format<T, kPlain> {
   static METAL_FUNC vec<T, 2> decode(Element first, Element second) {
     return Pair<T>::from_bits(first, second);
   }
+
+  static METAL_FUNC vec<T, 2> as_operand(vec<T, 2> query, float) { return query; }
 };

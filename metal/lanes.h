@@ -35,6 +35,12 @@ METAL_FUNC float2 transposed(float2 matrix, Lane lane) {
   return lane.row % 2 == 0 ? float2(upper.x, lower.x) : float2(upper.y, lower.y);
 }
 
+// Turns a number per row, which all of the row's lanes hold, into one per column.
+METAL_FUNC float2 by_column(float x, Lane lane) {
+  const int source = lane_index_of(Lane{2 * lane.pair, 0});
+  return float2(simd_shuffle(x, ushort(source)), simd_shuffle(x, ushort(source + kNextRow)));
+}
+
 METAL_FUNC float column_max(float x) {
   x = max(x, simd_shuffle_xor(x, ushort(2)));
   x = max(x, simd_shuffle_xor(x, ushort(4)));
@@ -48,6 +54,11 @@ METAL_FUNC float column_sum(float x) {
 }
 
 // Of one number from each lane of a row.
+METAL_FUNC float row_max(float x) {
+  x = max(x, simd_shuffle_xor(x, ushort(1)));
+  return max(x, simd_shuffle_xor(x, ushort(8)));
+}
+
 METAL_FUNC float row_sum(float x) {
   x += simd_shuffle_xor(x, ushort(1));
   return x + simd_shuffle_xor(x, ushort(8));

@@ -13,7 +13,6 @@ STATIC_CONST int kQueriesPerStep = 2 * kTileSize;
 template <typename T, int HEAD_SIZE, int STEPS, int FORMAT>
 struct KeyMasses {
   typedef Format<T, FORMAT> KeyFormat;
-  typedef Format<T, kPlain> QueryFormat;
   typedef KeyTiles<KeyFormat, HEAD_SIZE> Keys;
 
   // Products take dim tiles in pairs.
@@ -59,29 +58,23 @@ struct KeyMasses {
       }
       UNROLL
       for (int key_tile = 0; key_tile < 2; ++key_tile) {
-        const float scale = tiles.key_scales[key_tile];
-        scales[step][key_tile] =
-            KeyFormat::kHasScales ? transposed(float2(scale, scale), lane) : float2(1.0f, 1.0f);
+        scales[step][key_tile] = KeyFormat::kHasScales ? by_column(tiles.key_scales[key_tile], lane)
+                                                       : float2(1.0f, 1.0f);
       }
     }
   }
 
   // The 16 queries from `first`, of which those from `end` on repeat the last.
   static METAL_FUNC Queries load_queries(
-      const constant CacheLayout& layout, const device T* q, int first, int end, Lane lane) {
-    const device typename QueryFormat::Stored* rows[2];
-    UNROLL
-    for (int t = 0; t < 2; ++t) {
-      rows[t] = reinterpret_cast<const device typename QueryFormat::Stored*>(q) +
-                int64_t(min(first + t * kTileSize + lane.row, end - 1)) * layout.slot_stride;
-    }
+      const constant AttentionParams& params, const device T* q, int first, int end, Lane lane) {
+    const device T* upper = q + min(first + lane.row, end - 1) * params.q.token;
+    const device T* lower = q + min(first + kTileSize + lane.row, end - 1) * params.q.token;
     Queries queries;
     UNROLL
-    for (int tile = 0; tile < kTiles; tile += Slice<QueryFormat>::kTiles) {
-      const Slice<QueryFormat> slice = Keys::template load_rows<QueryFormat>(
-          rows[0], rows[1], layout, 0, query_load_bytes, tile, lane);
+    for (int tile = 0; tile < kTiles; tile += QuerySlice<T>::kTiles) {
+      const QuerySlice<T> slice = Keys::load_queries(params, upper, lower, tile, lane);
       UNROLL
-      for (int i = 0; i < Slice<QueryFormat>::kTiles; ++i) {
+      for (int i = 0; i < QuerySlice<T>::kTiles; ++i) {
         if (tile + i < kTiles) {
           queries.bits[tile + i][0] = as_type<typename Queries::Packed>(slice.at[i][0]);
           queries.bits[tile + i][1] = as_type<typename Queries::Packed>(slice.at[i][1]);

@@ -45,22 +45,38 @@ struct MatrixProducts {
   // The row of a tile that the first of a lane's two columns stands for.
   static METAL_FUNC int first_row(Lane lane) { return 2 * lane.pair; }
 
-  // Takes the queries of this lane's columns, and returns what they were divided by.
-  METAL_FUNC float2
-  start(int t, const device T* first, const device T* second, int64_t stride, Lane lane) thread {
-    Operand elements[2][kKeyTiles];
-    const float2 units = float2(
-        load_query(first, stride, elements[0], lane),
-        load_query(second, stride, elements[1], lane));
+  // The row of a tile that is the upper (0) or lower (1) one of those that a lane loads.
+  static METAL_FUNC int loaded_row(int, Lane lane) { return lane.row; }
+
+  // Returns what the queries of this lane's columns were divided by.
+  METAL_FUNC float2 start(
+      const constant AttentionParams& params,
+      int t,
+      const device T* upper,
+      const device T* lower,
+      Lane lane) thread {
+    vec<T, 2> row[kKeyTiles];
+    UNROLL
+    for (int first = 0; first < kKeyTiles; first += QuerySlice<T>::kTiles) {
+      const QuerySlice<T> slice = Keys::load_queries(params, upper, lower, first, lane);
+      UNROLL
+      for (int i = 0; i < QuerySlice<T>::kTiles; ++i) {
+        if (first + i < kKeyTiles) {
+          row[first + i] = slice.at[i][0];
+        }
+      }
+    }
+    const int exponent = Format::kHasScales ? excess_exponent(row) : 0;
     UNROLL
     for (int i = 0; i < kKeyTiles; ++i) {
-      queries[t][i] = as_right_operand<Operand>(vec<Operand, 2>(elements[0][i], elements[1][i]));
+      queries[t][i] = transposed_right_operand<Operand>(
+          Format::as_operand(row[i], power_of_two(-exponent)), lane);
     }
     UNROLL
     for (int i = 0; i < kValueTiles; ++i) {
       outputs[t][i] = float2(0.0f, 0.0f);
     }
-    return units;
+    return Format::kHasScales ? by_column(power_of_two(exponent), lane) : float2(1.0f, 1.0f);
   }
 
   METAL_FUNC StepMatrices<ROW_TILES> multiply_keys(
@@ -128,23 +144,15 @@ struct MatrixProducts {
   METAL_FUNC float2 output(int t, int dim_tile) const thread { return outputs[t][dim_tile]; }
 
  private:
-  // Returns the power of two that the query was divided by, to fit a bfloat into a half.
-  static METAL_FUNC float load_query(
-      const device T* source, int64_t stride, thread Operand* elements, Lane lane) {
-    float values[kKeyTiles];
+  // Of the power of two that a query is divided by, to fit a bfloat into a half.
+  static METAL_FUNC int excess_exponent(const thread vec<T, 2>* row) {
     float largest = 0.0f;
     UNROLL
     for (int i = 0; i < kKeyTiles; ++i) {
-      values[i] = i < HEAD_SIZE / kTileSize ? float(source[Keys::dim(i, lane.row) * stride]) : 0.0f;
-      largest = max(largest, abs(values[i]));
+      largest = max(largest, max(abs(float(row[i].x)), abs(float(row[i].y))));
     }
     // Below 2^7, so that even its product with the largest fp8 fits a half.
     constexpr int kQueryExponent = 6;
-    const int exponent = Format::kHasScales ? exponent_of(column_max(largest)) - kQueryExponent : 0;
-    UNROLL
-    for (int i = 0; i < kKeyTiles; ++i) {
-      elements[i] = Operand(values[i] * power_of_two(-exponent));
-    }
-    return power_of_two(exponent);
+    return exponent_of(row_max(largest)) - kQueryExponent;
   }
 };

@@ -158,7 +158,6 @@ struct TiledAttentionParams {
 // Sums attention weights per key. Of `attention`, all that concerns values or sinks is unused.
 struct ScoreParams {
   AttentionParams attention;
-  CacheLayout q; // with tokens for slots, so that queries load as keys do
   int64_t lse_token_stride;
   int64_t lse_head_stride;
   int width; // of the result: the capacity, unless the cache has no blocks

@@ -15,11 +15,17 @@ struct Team {
 
 template <int SIMDGROUPS, int ROWS>
 METAL_FUNC Team team_of(int simdgroup, int tile_rows) {
+  int teams = 1;
   int size = SIMDGROUPS;
-  while (size > 1 && SIMDGROUPS / size * ROWS < tile_rows) {
-    size /= 2;
+  UNROLL
+  for (int halved = SIMDGROUPS; halved > 1; halved /= 2) {
+    if (teams * ROWS < tile_rows) {
+      teams *= 2;
+      size = halved / 2;
+    }
   }
-  return Team{simdgroup / size * ROWS, simdgroup / size * size, size, simdgroup % size};
+  const int member = simdgroup & (size - 1);
+  return Team{(simdgroup - member) * teams / SIMDGROUPS * ROWS, simdgroup - member, size, member};
 }
 
 // Outputs pass through the exchange this many dim tiles at a time.
@@ -48,6 +54,12 @@ struct Destination {
 // `Own` is an Accumulator. All threads of the threadgroup call `store`.
 template <typename T, typename Own, int SIMDGROUPS, int ROW_TILES>
 struct ResultWriter {
+  // A row's outputs are brought to units of 2 to `reference`, and then multiplied by `factor`.
+  struct Finish {
+    float reference;
+    float factor;
+  };
+
   RowTile tile;
   Team team;
   Destination<T> to;
@@ -61,16 +73,21 @@ struct ResultWriter {
     poisoned = share_states(own, poisoned, exchange);
     UNROLL
     for (int t = 0; t < ROW_TILES; ++t) {
-      const int row = t * kTileSize + 2 * lane_at(lane_index).pair;
-      const float2 factors = float2(
-          finish_row(params, row, Own::output_reference(own.rows[t][0]), poisoned, exchange),
-          finish_row(params, row + 1, Own::output_reference(own.rows[t][1]), poisoned, exchange));
+      const Lane lane = lane_at(lane_index);
+      const Finish finish = finish_row(params, t * kTileSize + lane.row, poisoned, exchange);
+      const float2 references = by_column(finish.reference, lane);
+      const float2 factors = by_column(finish.factor, lane) *
+                             float2(
+                                 fast::exp2(Own::output_reference(own.rows[t][0]) - references.x),
+                                 fast::exp2(Own::output_reference(own.rows[t][1]) - references.y));
       UNROLL
       for (int first = 0; first < Own::Values::kTiles; first += kExchangedTiles) {
+        if (t > 0 || first > 0) {
+          threadgroup_barrier(mem_flags::mem_threadgroup);
+        }
         share_outputs(own, t, first, factors, exchange);
         threadgroup_barrier(mem_flags::mem_threadgroup);
         store_outputs(params, team.first_row + t * kTileSize, first, exchange);
-        threadgroup_barrier(mem_flags::mem_threadgroup);
       }
     }
   }
@@ -108,37 +125,42 @@ struct ResultWriter {
     return poisoned;
   }
 
-  // Merges and stores the state of one of the team's rows. Returns the factor for an output in
-  // units of 2 to `reference`.
-  METAL_FUNC float finish_row(
+  // Merges and stores the state of one of the team's rows.
+  METAL_FUNC Finish finish_row(
       const constant TiledAttentionParams& params,
       int team_row,
-      float reference,
       bool poisoned,
       const threadgroup Exchange<SIMDGROUPS, ROW_TILES>& exchange) const thread {
     const constant BatchParams& batch = params.attention.batch;
     const int row = team.first_row + team_row;
+    Softmax states[SIMDGROUPS];
     Softmax all = Softmax{kNoScore, poisoned ? NAN : 0.0f};
     UNROLL
     for (int member = 0; member < SIMDGROUPS; ++member) {
-      if (member < team.size) {
-        const int i = team.first_simdgroup + member;
-        all = merge(all, Softmax{exchange.references[i][team_row], exchange.sums[i][team_row]});
-      }
+      const int i = team.first_simdgroup + min(member, team.size - 1);
+      states[member] = Softmax{exchange.references[i][team_row], exchange.sums[i][team_row]};
+      all.reference = max(all.reference, states[member].reference);
+    }
+    UNROLL
+    for (int member = 0; member < SIMDGROUPS; ++member) {
+      const float sum = states[member].sum * weight_of(states[member].reference, all);
+      all.sum += member < team.size ? sum : 0.0f;
     }
 
-    const bool stores = team.member == 0 && lane_at(lane_index).row == 0 && row < tile.count;
+    const bool stores = team.member == 0 && lane_at(lane_index).pair == 0 && row < tile.count;
     if (is_split()) {
       if (stores) {
         to.scratch_states[tile.scratch_row(params, row)] = float2(all.reference, all.sum);
       }
-      return weight_of(reference, all);
+      return Finish{all.reference, 1.0f};
     }
-    all = merge(all, sink_of(params.attention, to.sinks, tile.head(batch, row)));
+    if (use_sinks) {
+      all = merge(all, sink_of(params.attention, to.sinks, tile.head(batch, row)));
+    }
     if (stores) {
       to.lse[tile.output_row(batch, row)] = log_sum_exp(all);
     }
-    return weight_of(reference, all) * normaliser(all);
+    return Finish{all.reference, normaliser(all)};
   }
 
   METAL_FUNC void share_outputs(

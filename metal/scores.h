@@ -128,8 +128,7 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
     const device T* rows = q + sequence.first_query * params.q.token + head * params.q.head;
     const device float* sums =
         lse + sequence.first_query * scoring.lse_token_stride + head * scoring.lse_head_stride;
-    typename Own::Queries next =
-        Own::load_queries(scoring.q, rows, queries.begin, queries.end, lane);
+    typename Own::Queries next = Own::load_queries(params, rows, queries.begin, queries.end, lane);
     own.clear();
     for (int first = queries.begin; first < queries.end; first += kQueriesPerStep) {
       ScoreRules rules[2];
@@ -146,7 +145,7 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
       }
       const typename Own::Products products = own.multiply(next);
       // Asked for now, so that they arrive during the exponentials.
-      next = Own::load_queries(scoring.q, rows, first + kQueriesPerStep, queries.end, lane);
+      next = Own::load_queries(params, rows, first + kQueriesPerStep, queries.end, lane);
 
       if (simd_any(!rules[0].sees_all(all) || !rules[1].sees_all(all))) {
         own.template add<false>(params, products, 0, rules[0], row_lse[0] * M_LOG2E_F, lane);

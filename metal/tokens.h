@@ -33,8 +33,8 @@ struct TokenRow {
   }
 
   METAL_FUNC int64_t in_cache(const constant RowSet& set, Slot slot, int dim) const thread {
-    return row_offset(set.cache, slot, head) +
-           dim_offset(set.cache, dim, set.cache.pack, set.cache.dim_stride);
+    const DimLayout dims = {set.cache.pack, set.cache.pack_stride, set.cache.dim_stride};
+    return row_offset(set.cache, slot, head) + dims.offset(dim);
   }
 
   // `scales` is null where one value serves.

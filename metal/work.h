@@ -16,11 +16,16 @@ struct RowTile {
 
   // Counted within the sequence. Rows past the end repeat the last one.
   METAL_FUNC int query(const constant BatchParams& batch, int row) const thread {
-    return (item.first_row + min(row, count - 1)) / batch.group;
+    return use_cu_seqlens ? int(uint(item.first_row + min(row, count - 1)) / uint(batch.group)) : 0;
   }
 
   METAL_FUNC int head(const constant BatchParams& batch, int row) const thread {
-    return kv_head * batch.group + (item.first_row + min(row, count - 1)) % batch.group;
+    return (kv_head - query(batch, row)) * batch.group + item.first_row + min(row, count - 1);
+  }
+
+  METAL_FUNC int64_t query_offset(const constant AttentionParams& params, int row) const thread {
+    const int token = item.first_query + query(params.batch, row);
+    return token * params.q.token + head(params.batch, row) * params.q.head;
   }
 
   METAL_FUNC int64_t output_row(const constant BatchParams& batch, int row) const thread {

@@ -5,13 +5,17 @@ namespace {
 
 constexpr int kLoadBytes = 16;
 
-// The most bytes, up to a load's, of which the cache's offset and all of `strides` are multiples.
-int alignment(const mx::array& cache, std::initializer_list<int64_t> strides) {
-  int64_t bits = kLoadBytes | cache.offset();
+// The most bytes, up to a load's, of which the array's offset and all of `strides` are multiples.
+int alignment(const mx::array& array, std::initializer_list<int64_t> strides) {
+  int64_t bits = kLoadBytes | array.offset();
   for (const int64_t stride : strides) {
-    bits |= stride * int64_t(cache.itemsize());
+    bits |= stride * int64_t(array.itemsize());
   }
   return int(bits & -bits);
+}
+
+int load_bytes(const mx::array& q, const RowStrides& at) {
+  return at.dim == 1 ? alignment(q, {at.token, at.head}) : int(q.itemsize());
 }
 
 } // namespace
@@ -41,6 +45,7 @@ std::vector<FunctionConstant> attention_features(
       {kUseBlockTable, arrays.block_tables.has_value()},
       {kUseCyclicWindow, params.cyclic_window > 0},
       {kUseBeams, arrays.cache_indirection.has_value()},
+      {kQueryLoadBytes, load_bytes(arrays.q, params.q)},
       {kKeyPack, params.k.pack},
       {kKeyLoadBytes, load_bytes(arrays.k_cache, params.k)},
       {kUseKeyScales, arrays.k_scales.has_value()}};

@@ -48,9 +48,7 @@ void sum_masses(
   const int steps =
       held_key_steps(queue.device_info().vendor, int(arrays.q.itemsize()), attention.head_dim);
   std::vector<FunctionConstant> constants = attention_features(attention, arrays);
-  constants.insert(
-      constants.end(),
-      {{kQueryLoadBytes, load_bytes(arrays.q, params.q)}, {kUseValueScales, false}});
+  constants.emplace_back(kUseValueScales, false);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
         "scores.h", "paged_attention_scores", threads, constants, arrays.q.dtype(),

@@ -55,10 +55,6 @@ class PagedAttentionScores final : public Operation {
     const mx::array& lse = inputs.back();
     const ScoreParams params{
         .attention = attention_params(in, settings_),
-        .q =
-            {.head_stride = stride(in.q, 1),
-             .dim_stride = stride(in.q, 2),
-             .slot_stride = short_stride(in.q, 0)},
         .lse_token_stride = stride(lse, 0),
         .lse_head_stride = stride(lse, 1),
         .width = masses.shape(2)};
