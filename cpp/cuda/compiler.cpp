@@ -32,6 +32,9 @@ Cubin compile_cuda(const Kernel& kernel, uint32_t slots_by_value, int architectu
     source += "#define MSL_LAUNCH_BOUNDS(threads) __launch_bounds__(threads, " +
               std::to_string(kernel.resident) + ")\n";
   }
+  if (kernel.reads_once) {
+    source += "#define READS_ONCE\n";
+  }
   for (const FunctionConstant& constant : kernel.constants) {
     source += "#define FUNCTION_CONSTANT_" + std::to_string(constant.index) + " " +
               std::to_string(constant.value) + "\n";

@@ -94,7 +94,8 @@ class CudaLauncher final : public Launcher {
  private:
   CUfunction function_for(const Kernel& kernel, uint32_t by_value, mx::Stream stream) {
     mx::cu::Device& device = mx::cu::device(stream.device);
-    std::tuple key(device.cuda_device(), by_value, kernel.resident, kernel.pipeline_name());
+    std::tuple key(
+        device.cuda_device(), by_value, kernel.resident, kernel.reads_once, kernel.pipeline_name());
     const std::lock_guard lock(mutex_);
     auto found = functions_.find(key);
     if (found == functions_.end()) {
@@ -121,7 +122,7 @@ class CudaLauncher final : public Launcher {
   }
 
   std::mutex mutex_;
-  std::map<std::tuple<int, uint32_t, int, std::string>, CUfunction> functions_;
+  std::map<std::tuple<int, uint32_t, int, bool, std::string>, CUfunction> functions_;
 };
 
 } // namespace

@@ -4,10 +4,17 @@
 
 #include "lanes.h"
 
-// Where registers are short, the compiler delays a row's later loads. They then hit in L2.
+// A row that one warp alone reads bypasses L1, where it would only push out the block table. Loads
+// take half a line of each row, so the first asks for all of it; to ask for more costs a tenth.
+#ifdef READS_ONCE
+#define ROW_LOAD "ld.global.nc.L1::no_allocate.L2::128B.v4.u32"
+#else
+#define ROW_LOAD "ld.global.nc.L2::256B.v4.u32"
+#endif
+
 METAL_FUNC uint4 load_from_row(const uint4* source) {
   uint4 words;
-  asm("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm(ROW_LOAD " {%0, %1, %2, %3}, [%4];"
       : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
       : "l"(source));
   return words;

@@ -92,6 +92,8 @@ void attend(
     Kernel candidate =
         attention_kernel(params, arrays, layout, partition_size, tiles.fma_rows, threads);
     candidate.resident = layout.row_tiles == tiles.row_tiles ? tiles.resident : 1;
+    candidate.reads_once = int64_t(batch.num_queries) * batch.group <=
+                           int64_t(batch.num_sequences) * tile_rows(1, layout.row_tiles);
     return candidate;
   });
 

@@ -37,6 +37,7 @@ struct Kernel {
   std::vector<FunctionConstant> constants;
   int threads;      // per threadgroup, along x
   int resident = 1; // threadgroups that should fit a core at once; CUDA limits registers to suit
+  bool reads_once = false; // no two simdgroups read the same rows, so a core need not cache them
 
   // The line that instantiates it, as in the .metal files.
   std::string instantiation() const {
