@@ -206,10 +206,17 @@ def test_message(operation, changes, words, error):
         assert word in message
 
 
-def test_a_pool_names_an_unknown_option():
+@pytest.mark.parametrize("name", inspect.signature(mp.paged_attention).parameters)
+def test_each_argument_of_attention_arrives_under_its_own_name(name):
+    with pytest.raises((TypeError, ValueError), match=rf"\] {name} must be .* but is object"):
+        call(mp.paged_attention, {name: object()})
+
+
+@pytest.mark.parametrize("value", [1.0, None])
+def test_a_pool_names_an_unknown_option(value):
     pool = mp.KVPool(5, 2, 64, dtype=mx.float32)
     with pytest.raises(TypeError, match=r"\[KVPool.attend\] There is no option 'soft_cap'"):
-        pool.attend(GOOD["q"], GOOD["block_tables"], GOOD["context_lens"], soft_cap=1.0)
+        pool.attend(GOOD["q"], GOOD["block_tables"], GOOD["context_lens"], soft_cap=value)
 
 
 def test_an_8bit_pool_keeps_its_type_and_scales():

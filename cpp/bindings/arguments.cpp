@@ -4,7 +4,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
 
@@ -15,10 +14,9 @@ std::string type_of(nb::handle value) {
   return nb::inst_name(value).c_str();
 }
 
-mx::StreamOrDevice stream_of(const char* operation, const nb::dict& keywords) {
+mx::StreamOrDevice stream_of(const char* operation, nb::handle value) {
   mx::StreamOrDevice stream;
-  const nb::handle value = PyDict_GetItemString(keywords.ptr(), "stream");
-  if (value.is_valid() && !value.is_none() && !nb::try_cast(value, stream)) {
+  if (!value.is_none() && !nb::try_cast(value, stream)) {
     throw nb::type_error(("[" + std::string(operation) +
                           "] stream must be an mx.Stream or mx.Device, but is " + type_of(value) +
                           ".")
@@ -27,34 +25,37 @@ mx::StreamOrDevice stream_of(const char* operation, const nb::dict& keywords) {
   return stream;
 }
 
+// Null for anything else.
+const mx::array* as_array(nb::handle value) {
+  const mx::array* array = nullptr;
+  return nb::try_cast(value, array, /*convert=*/false) ? array : nullptr;
+}
+
 using LayoutWords = std::array<int32_t, sizeof(gpu::PlanLayout) / sizeof(int32_t)>;
+
+std::optional<gpu::PlanLayout> parse_layout(std::string_view text) {
+  const char* next = text.data();
+  const char* end = next + text.size();
+  LayoutWords words{};
+  size_t count = 0;
+  for (; count < words.size() && next < end; ++count) {
+    next = std::from_chars(next, end, words[count]).ptr + 1;
+  }
+  if (count < words.size() || next != end) {
+    return std::nullopt;
+  }
+  return std::bit_cast<gpu::PlanLayout>(words);
+}
 
 } // namespace
 
-Arguments::Arguments(const char* operation, nb::dict keywords)
-    : Call(operation, stream_of(operation, keywords)) {
-  keywords_.reserve(keywords.size());
-  for (const auto& [name, value] : keywords) {
-    keywords_.push_back({nb::cast<std::string_view>(name), value});
-  }
-  take("stream");
-}
-
-nb::handle Arguments::take(const char* name) {
-  const std::string_view wanted = name;
-  const auto found = std::find_if(
-      keywords_.begin(), keywords_.end(), [&](const Keyword& k) { return k.name == wanted; });
-  if (found == keywords_.end()) {
-    return Py_None;
-  }
-  const nb::handle value = found->value;
-  keywords_.erase(found);
-  return value;
-}
+Arguments::Arguments(const char* operation, Keywords keywords)
+    : Call(operation, stream_of(operation, keywords.take("stream"))),
+      keywords_(std::move(keywords)) {}
 
 void Arguments::finish() const {
-  if (!keywords_.empty()) {
-    throw nb::type_error(message("There is no option '", keywords_.front().name, "'").c_str());
+  if (const auto name = keywords_.first_left()) {
+    throw nb::type_error(message("There is no option '", *name, "'").c_str());
   }
 }
 
@@ -64,10 +65,11 @@ void Arguments::wrong_type(const char* name, const char* expected, nb::handle va
 
 template <>
 mx::array Arguments::convert(const char* name, nb::handle value) const {
-  if (!nb::isinstance<mx::array>(value)) {
+  const mx::array* array = as_array(value);
+  if (array == nullptr) {
     wrong_type(name, "an mx.array", value);
   }
-  return nb::cast<mx::array>(value);
+  return *array;
 }
 
 template <>
@@ -103,17 +105,17 @@ float Arguments::convert(const char* name, nb::handle value) const {
 }
 
 template <>
-std::string Arguments::convert(const char* name, nb::handle value) const {
+std::string_view Arguments::convert(const char* name, nb::handle value) const {
   if (!nb::isinstance<nb::str>(value)) {
     fail(name, " must be a str, but is ", type_of(value));
   }
-  return nb::cast<std::string>(value);
+  return nb::cast<std::string_view>(value);
 }
 
 template <>
 Scale Arguments::convert(const char* name, nb::handle value) const {
-  if (nb::isinstance<mx::array>(value)) {
-    return nb::cast<mx::array>(value);
+  if (const mx::array* array = as_array(value)) {
+    return *array;
   }
   if (nb::hasattr(value, "__len__") || !nb::hasattr(value, "__float__")) {
     wrong_type(name, "a float or an mx.array", value);
@@ -139,18 +141,14 @@ nb::tuple to_python(const Plan& plan) {
 
 template <>
 Plan Arguments::convert(const char* name, nb::handle value) const {
-  if (nb::isinstance<nb::tuple>(value) && nb::len(value) == 2 &&
-      nb::isinstance<mx::array>(value[0]) && nb::isinstance<nb::str>(value[1])) {
-    const std::string_view text = nb::cast<std::string_view>(value[1]);
-    const char* next = text.data();
-    const char* end = next + text.size();
-    LayoutWords words{};
-    size_t count = 0;
-    for (; count < words.size() && next < end; ++count) {
-      next = std::from_chars(next, end, words[count]).ptr + 1;
-    }
-    if (count == words.size() && next == end) {
-      return {nb::cast<mx::array>(value[0]), std::bit_cast<gpu::PlanLayout>(words)};
+  if (nb::isinstance<nb::tuple>(value) && nb::len(value) == 2) {
+    const auto parts = nb::borrow<nb::tuple>(value);
+    const mx::array* items = as_array(parts[0]);
+    std::string_view text;
+    if (items != nullptr && nb::try_cast(parts[1], text)) {
+      if (const auto layout = parse_layout(text)) {
+        return {*items, *layout};
+      }
     }
   }
   wrong_type(name, "a result of plan_attention", value);

@@ -6,18 +6,17 @@
 
 #include <optional>
 
+#include "bindings/keywords.h"
 #include "ops/checks.h"
 #include "ops/plan.h"
 #include "ops/storage.h"
 
 namespace mlx_paged {
 
-namespace nb = nanobind;
-
 // Hands out each keyword argument once. One that is None counts as absent.
 class Arguments : public Call {
  public:
-  Arguments(const char* operation, nb::dict keywords);
+  Arguments(const char* operation, Keywords keywords);
 
   template <typename T>
   T convert(const char* name, nb::handle value) const;
@@ -37,7 +36,7 @@ class Arguments : public Call {
     return convert<T>(name, take(name));
   }
 
-  nb::handle take(const char* name);
+  nb::handle take(std::string_view name) { return keywords_.take(name); }
 
   // Raises TypeError for a keyword that was never taken.
   void finish() const;
@@ -45,12 +44,7 @@ class Arguments : public Call {
   [[noreturn]] void wrong_type(const char* name, const char* expected, nb::handle value) const;
 
  private:
-  struct Keyword {
-    std::string_view name;
-    nb::handle value;
-  };
-
-  std::vector<Keyword> keywords_;
+  Keywords keywords_;
 };
 
 // clang-format off
@@ -58,7 +52,7 @@ template <> mx::array Arguments::convert(const char* name, nb::handle value) con
 template <> int Arguments::convert(const char* name, nb::handle value) const;
 template <> float Arguments::convert(const char* name, nb::handle value) const;
 template <> double Arguments::convert(const char* name, nb::handle value) const;
-template <> std::string Arguments::convert(const char* name, nb::handle value) const;
+template <> std::string_view Arguments::convert(const char* name, nb::handle value) const;
 template <> Scale Arguments::convert(const char* name, nb::handle value) const;
 template <> bool Arguments::convert(const char* name, nb::handle value) const;
 template <> Plan Arguments::convert(const char* name, nb::handle value) const;

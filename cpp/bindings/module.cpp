@@ -8,6 +8,7 @@
 
 #include "bindings/arguments.h"
 #include "cpu/kernels.h"
+#include "environment.h"
 #include "ops/attention.h"
 #include "ops/cache.h"
 #include "ops/operation.h"
@@ -37,7 +38,7 @@ CacheArguments read_caches(Arguments& in, bool pooled, bool has_values = true) {
   return {
       .k_cache = k_cache,
       .v_cache = has_values ? in.required<array>("v_cache") : k_cache,
-      .kv_cache_dtype = in.optional<std::string>("kv_cache_dtype").value_or("auto"),
+      .kv_cache_dtype = in.optional<std::string_view>("kv_cache_dtype").value_or("auto"),
       .k_scale = in.optional<Scale>("k_scale").value_or(Scale{}),
       .v_scale = in.optional<Scale>("v_scale").value_or(Scale{}),
       .pooled = pooled};
@@ -60,27 +61,33 @@ void read_query_options(Arguments& in, Batch& batch, AttentionOptions& options) 
   options.tree_mask = in.optional<array>("tree_mask");
 }
 
-// Those that attention and the decode step share.
-AttentionOptions read_attention_options(Arguments& in) {
-  AttentionOptions options = read_score_options(in);
-  options.plan = in.optional<Plan>("plan");
-  if (const nb::handle splits = in.take("num_splits"); nb::isinstance<array>(splits)) {
-    options.num_splits = nb::cast<array>(splits);
-  } else if (nb::isinstance<nb::list>(splits) || nb::isinstance<nb::tuple>(splits)) {
+NumSplits read_num_splits(Arguments& in) {
+  const nb::handle splits = in.take("num_splits");
+  if (splits.is_none()) {
+    return {};
+  }
+  if (nb::isinstance<array>(splits)) {
+    return nb::cast<array>(splits);
+  }
+  if (nb::isinstance<nb::list>(splits) || nb::isinstance<nb::tuple>(splits)) {
     std::vector<int> counts;
     for (const nb::handle count : splits) {
       counts.push_back(in.convert<int>("each of num_splits", count));
     }
-    options.num_splits = array(counts.begin(), {int(counts.size())}, mx::int32);
-  } else if (!splits.is_none()) {
-    options.num_splits = in.convert<int>("num_splits", splits);
+    return array(counts.begin(), {int(counts.size())}, mx::int32);
   }
+  return in.convert<int>("num_splits", splits);
+}
+
+// Those that attention and the decode step share.
+AttentionOptions read_attention_options(Arguments& in) {
+  AttentionOptions options = read_score_options(in);
+  options.plan = in.optional<Plan>("plan");
+  options.num_splits = read_num_splits(in);
   return options;
 }
 
-std::vector<array> bind_attention(
-    const char* operation, nb::dict keywords, bool pooled, bool in_partitions) {
-  Arguments in(operation, keywords);
+std::vector<array> attend(Arguments& in, bool pooled, bool in_partitions) {
   const CacheArguments caches = read_caches(in, pooled);
   Batch batch = read_batch(in, caches.k_cache);
   AttentionOptions options = read_attention_options(in);
@@ -89,6 +96,18 @@ std::vector<array> bind_attention(
   in.optional<bool>("return_lse"); // the caller acts on it
   in.finish();
   return paged_attention(in, std::move(batch), caches, std::move(options));
+}
+
+std::vector<array> bind_attention(
+    const char* operation, nb::dict keywords, bool pooled, bool in_partitions) {
+  Arguments in(operation, keywords);
+  return attend(in, pooled, in_partitions);
+}
+
+std::vector<array> bind_attention_by_position(
+    const char* operation, nb::tuple names, nb::tuple values) {
+  Arguments in(operation, {names, values});
+  return attend(in, false, false);
 }
 
 std::vector<array> bind_scores(const char* operation, nb::dict keywords, bool pooled) {
@@ -224,8 +243,11 @@ nb::dict tuning_in_force() {
 
 // MLX does not export this, but a tracer knows it.
 bool is_tracing() {
-  array probe(mx::Shape{}, mx::bool_, nullptr, {});
-  probe.set_tracer(true);
+  static const array probe = [] {
+    array tracer(mx::Shape{}, mx::bool_, nullptr, {});
+    tracer.set_tracer(true);
+    return tracer;
+  }();
   return probe.is_tracer();
 }
 
@@ -249,6 +271,7 @@ NB_MODULE(_ext, m) {
   m.def(
       "attention", bind_attention, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a = false,
       "in_partitions"_a = false);
+  m.def("attention_by_position", bind_attention_by_position);
   m.def("scores", bind_scores, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a);
   m.def("dense_scores", bind_dense_scores);
   m.def("plan", bind_plan);
@@ -275,6 +298,7 @@ NB_MODULE(_ext, m) {
       "tokens_per_split"_a = nb::none());
   m.def("tuning", tuning_in_force);
   m.def("is_tracing", is_tracing);
+  m.def("validates", [] { return environment::flag("MLX_PAGED_VALIDATE") && !is_tracing(); });
   m.def("core_count", [] { return core_count(mx::to_stream({})); });
   m.def("instruction_set", cpu::instruction_set);
 #ifdef MLX_PAGED_HAS_SIMULATOR

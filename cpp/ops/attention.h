@@ -8,6 +8,8 @@
 
 namespace mlx_paged {
 
+using NumSplits = std::variant<std::monostate, int, mx::array>;
+
 struct AttentionOptions {
   std::optional<float> scale;
   bool causal = true;
@@ -18,7 +20,7 @@ struct AttentionOptions {
   std::optional<mx::array> sinks;
   std::optional<mx::array> tree_mask;
   std::optional<mx::array> cache_indirection;
-  std::variant<std::monostate, int, mx::array> num_splits;
+  NumSplits num_splits;
   std::optional<Plan> plan;
   bool in_partitions = false; // of 512 tokens, as in vLLM's v2
   bool is_step = false;       // each sequence has just stored its last token

@@ -9,7 +9,7 @@ namespace {
 
 CacheFormat check_format(
     const Call& call, const CacheArguments& caches, const char* rows_name, const mx::array& rows) {
-  const std::string& name = caches.kv_cache_dtype;
+  const std::string_view name = caches.kv_cache_dtype;
   const mx::Dtype type = caches.k_cache.dtype();
   if (name == "auto") {
     if (type == mx::uint8) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <optional>
-#include <string>
+#include <string_view>
 #include <variant>
 
 #include "metal/params.h"
@@ -17,7 +17,7 @@ using Scale = std::variant<std::monostate, float, mx::array>;
 struct CacheArguments {
   mx::array k_cache;
   mx::array v_cache;
-  std::string kv_cache_dtype = "auto";
+  std::string_view kv_cache_dtype = "auto";
   Scale k_scale;
   Scale v_scale;
   // They are a KVPool's. It has the only handles, so writes need no copy, and every read must hand

@@ -1,5 +1,6 @@
 """Attention over a paged cache."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -116,8 +117,19 @@ def paged_attention(  # type: ignore[misc]
     Returns:
         ``[T, H, Dv]`` in the type of ``q``; with ``return_lse``, that and float32 ``[T, H]``.
     """
-    out, lse = attend("paged_attention", locals())
-    return (out, lse) if return_lse else out
+    # In the signature's order. `locals()` of so many would be a third of the cost of the call.
+    values = (
+        q, k_cache, v_cache, block_tables, context_lens, scale, cu_seqlens_q, causal, window,
+        softcap, alibi_slopes, sinks, tree_mask, kv_cache_dtype, k_scale, v_scale,
+        cache_indirection, num_splits, plan, return_lse, stream,
+    )  # fmt: skip
+    results = _ext.attention_by_position("paged_attention", _PARAMETERS, values)
+    if _validation.is_enabled():
+        _validation.check_batch("paged_attention", locals())
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+_PARAMETERS = tuple(inspect.signature(paged_attention).parameters)
 
 
 def paged_attention_v1(

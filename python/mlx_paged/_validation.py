@@ -1,6 +1,5 @@
 """MLX_PAGED_VALIDATE=1: evaluates index arrays, and raises for contents that kernels cannot."""
 
-import os
 from typing import Any
 
 import mlx.core as mx
@@ -11,12 +10,8 @@ from ._types import Arguments
 
 _LONGEST_CONTEXT = 2**30
 
-
-def is_enabled() -> bool:
-    value = os.environ.get("MLX_PAGED_VALIDATE", "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"[mlx_paged] MLX_PAGED_VALIDATE must be 0 or 1, but is '{value}'.")
-    return value == "1" and not _ext.is_tracing()
+# False while MLX traces. It is asked at each call, where `os.environ` would cost ten times as much.
+is_enabled = _ext.validates
 
 
 def check_batch(operation: str, arguments: Arguments, is_step: bool = False) -> None:

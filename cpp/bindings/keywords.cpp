@@ -1,0 +1,44 @@
+#include "bindings/keywords.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
+namespace mlx_paged {
+
+Keywords::Keywords(const nb::dict& arguments) {
+  left_.reserve(arguments.size());
+  for (const auto& [name, value] : arguments) {
+    left_.push_back({nb::cast<std::string_view>(name), value});
+  }
+}
+
+Keywords::Keywords(const nb::tuple& names, const nb::tuple& values) {
+  if (names.size() != values.size()) {
+    throw std::logic_error("[mlx_paged] Each parameter must have one value.");
+  }
+  left_.reserve(names.size());
+  auto name = names.begin();
+  for (const nb::handle value : values) {
+    if (!value.is_none()) {
+      left_.push_back({nb::cast<std::string_view>(*name), value});
+    }
+    ++name;
+  }
+}
+
+nb::handle Keywords::take(std::string_view name) {
+  const auto found = std::ranges::find(left_, name, &Keyword::name);
+  if (found == left_.end()) {
+    return Py_None;
+  }
+  const nb::handle value = found->value;
+  left_.erase(found);
+  return value;
+}
+
+std::optional<std::string_view> Keywords::first_left() const {
+  return left_.empty() ? std::nullopt : std::optional(left_.front().name);
+}
+
+} // namespace mlx_paged

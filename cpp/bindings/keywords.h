@@ -1,0 +1,37 @@
+// A call's Python arguments, by name.
+
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace mlx_paged {
+
+namespace nb = nanobind;
+
+// Hands out each argument once. It borrows the names and values, which must outlive it.
+class Keywords {
+ public:
+  Keywords(const nb::dict& arguments);
+
+  // A function's own parameters, which cannot be unknown. So those that are None are left out.
+  Keywords(const nb::tuple& names, const nb::tuple& values);
+
+  // None if it is absent.
+  nb::handle take(std::string_view name);
+
+  std::optional<std::string_view> first_left() const;
+
+ private:
+  struct Keyword {
+    std::string_view name;
+    nb::handle value;
+  };
+
+  std::vector<Keyword> left_;
+};
+
+} // namespace mlx_paged
