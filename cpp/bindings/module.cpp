@@ -54,11 +54,18 @@ AttentionOptions read_score_options(Arguments& in) {
       .cache_indirection = in.optional<array>("cache_indirection")};
 }
 
+// What attention, its scores and the decode step all take.
+Attention read_attention(Arguments& in, bool pooled, bool has_values = true) {
+  CacheArguments caches = read_caches(in, pooled, has_values);
+  Batch batch = read_batch(in, caches.k_cache);
+  return {std::move(caches), std::move(batch), read_score_options(in)};
+}
+
 // What a decode step, with one query a sequence, does not take.
-void read_query_options(Arguments& in, Batch& batch, AttentionOptions& options) {
-  batch.cu_seqlens_q = in.optional<array>("cu_seqlens_q");
-  options.causal = in.optional<bool>("causal").value_or(true);
-  options.tree_mask = in.optional<array>("tree_mask");
+void read_query_options(Arguments& in, Attention& attention) {
+  attention.batch.cu_seqlens_q = in.optional<array>("cu_seqlens_q");
+  attention.options.causal = in.optional<bool>("causal").value_or(true);
+  attention.options.tree_mask = in.optional<array>("tree_mask");
 }
 
 NumSplits read_num_splits(Arguments& in) {
@@ -79,46 +86,43 @@ NumSplits read_num_splits(Arguments& in) {
   return in.convert<int>("num_splits", splits);
 }
 
-// Those that attention and the decode step share.
-AttentionOptions read_attention_options(Arguments& in) {
-  AttentionOptions options = read_score_options(in);
+void read_split_options(Arguments& in, AttentionOptions& options) {
   options.plan = in.optional<Plan>("plan");
   options.num_splits = read_num_splits(in);
-  return options;
 }
 
-std::vector<array> attend(Arguments& in, bool pooled, bool in_partitions) {
-  const CacheArguments caches = read_caches(in, pooled);
-  Batch batch = read_batch(in, caches.k_cache);
-  AttentionOptions options = read_attention_options(in);
-  read_query_options(in, batch, options);
-  options.in_partitions = in_partitions;
-  in.optional<bool>("return_lse"); // the caller acts on it
-  in.finish();
-  return paged_attention(in, std::move(batch), caches, std::move(options));
-}
-
+// Returns lse whatever return_lse says, since some callers merge results.
 std::vector<array> bind_attention(
     const char* operation, nb::dict keywords, bool pooled, bool in_partitions) {
   Arguments in(operation, keywords);
-  return attend(in, pooled, in_partitions);
+  Attention attention = read_attention(in, pooled);
+  read_split_options(in, attention.options);
+  read_query_options(in, attention);
+  attention.options.in_partitions = in_partitions;
+  in.optional<bool>("return_lse"); // the caller acts on it
+  in.finish();
+  return paged_attention(in, attention, /*returns_lse=*/true);
 }
 
+// Returns lse only if return_lse asks for it.
 std::vector<array> bind_attention_by_position(
     const char* operation, nb::tuple names, nb::tuple values) {
   Arguments in(operation, {names, values});
-  return attend(in, false, false);
+  Attention attention = read_attention(in, /*pooled=*/false);
+  read_split_options(in, attention.options);
+  read_query_options(in, attention);
+  const bool returns_lse = in.optional<bool>("return_lse").value_or(false);
+  in.finish();
+  return paged_attention(in, attention, returns_lse);
 }
 
 std::vector<array> bind_scores(const char* operation, nb::dict keywords, bool pooled) {
   Arguments in(operation, keywords);
-  const CacheArguments caches = read_caches(in, pooled, /*has_values=*/pooled);
-  Batch batch = read_batch(in, caches.k_cache);
+  Attention attention = read_attention(in, pooled, /*has_values=*/pooled);
   const array lse = in.required<array>("lse");
-  AttentionOptions options = read_score_options(in);
-  read_query_options(in, batch, options);
+  read_query_options(in, attention);
   in.finish();
-  return paged_attention_scores(in, std::move(batch), caches, lse, std::move(options));
+  return paged_attention_scores(in, attention, lse);
 }
 
 array bind_dense_scores(const char* operation, nb::dict keywords) {
@@ -133,8 +137,7 @@ array bind_dense_scores(const char* operation, nb::dict keywords) {
 std::vector<array> bind_step(
     const char* operation, nb::dict keywords, bool pooled, bool has_token_axis) {
   Arguments in(operation, keywords);
-  const CacheArguments caches = read_caches(in, pooled);
-  Batch batch = read_batch(in, caches.k_cache);
+  Attention attention = read_attention(in, pooled);
   const array k = in.required<array>("k");
   const array v = in.required<array>("v");
   const RopeOptions defaults;
@@ -144,10 +147,10 @@ std::vector<array> bind_step(
       .traditional = in.optional<bool>("rope_traditional").value_or(defaults.traditional),
       .scale = in.optional<double>("rope_scale").value_or(defaults.scale),
       .freqs = in.optional<array>("rope_freqs")};
-  AttentionOptions options = read_attention_options(in);
-  options.cyclic_window = in.optional<int>("cyclic_window");
+  read_split_options(in, attention.options);
+  attention.options.cyclic_window = in.optional<int>("cyclic_window");
   in.finish();
-  return decode_step(in, std::move(batch), k, v, caches, rope, std::move(options), has_token_axis);
+  return decode_step(in, attention, k, v, rope, has_token_axis);
 }
 
 nb::tuple bind_plan(const char* operation, nb::dict keywords) {

@@ -8,17 +8,18 @@ namespace {
 
 class PagedAttention final : public Operation {
  public:
-  PagedAttention(mx::Stream stream, const AttentionSettings& settings)
-      : Operation(stream), settings_(settings) {}
+  PagedAttention(mx::Stream stream, const AttentionSettings& settings, bool returns_lse)
+      : Operation(stream), settings_(settings), returns_lse_(returns_lse) {}
 
   const char* name() const override { return "PagedAttention"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
+  Outputs describe_outputs(const Arrays& inputs) const override {
     const mx::array& q = inputs[0];
-    std::vector<Output> outputs = {
-        {{q.shape(0), q.shape(1), inputs[2].shape(3)}, q.dtype()},
-        {{q.shape(0), q.shape(1)}, mx::float32}};
+    Outputs outputs = {{{q.shape(0), q.shape(1), inputs[2].shape(3)}, q.dtype()}};
+    if (returns_lse_) {
+      outputs.push_back({lse_shape(q), mx::float32});
+    }
     settings_.hand_on(inputs, outputs);
     return outputs;
   }
@@ -30,34 +31,34 @@ class PagedAttention final : public Operation {
 
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
     mx::array& out = outputs[0];
-    mx::array& lse = outputs[1];
     if (out.size() == 0) {
       return;
     }
     const AttentionArrays in = settings_.unpack(inputs);
+    const auto lse = returns_lse_ ? std::optional(outputs[1]) : std::nullopt;
     run([&](gpu::Queue& queue) { attend_on_gpu(queue, in, settings_, out, lse); },
         [&] { return attention_task(in, settings_, out, lse); });
   }
 
   AttentionSettings settings_;
+  bool returns_lse_;
 };
 
 } // namespace
 
-Attention with_turned_queries(const Call& call, Attention attention) {
-  if (attention.storage.turns()) {
-    attention.batch.q = store_tokens({.q = attention.batch.q}, {.turns = true}, call.stream())[0];
+void turn_queries(const Call& call, Batch& batch, const Storage& storage) {
+  if (storage.turns()) {
+    batch.q = store_tokens({.q = batch.q}, {.turns = true}, call.stream())[0];
   }
-  return attention;
 }
 
-Arrays paged_attention(
-    const Call& call, Batch batch, const CacheArguments& caches, AttentionOptions options) {
-  const Attention attention = with_turned_queries(
-      call, check_attention(call, std::move(batch), caches, std::move(options)));
+Arrays paged_attention(const Call& call, Attention& attention, bool returns_lse) {
+  const Storage storage = check_attention(call, attention);
+  turn_queries(call, attention.batch, storage);
   Arrays inputs;
-  const AttentionSettings settings = pack_attention(attention, inputs);
-  return Operation::apply(std::make_shared<PagedAttention>(call.stream(), settings), inputs);
+  const AttentionSettings settings = pack_attention(attention, storage, inputs);
+  return Operation::apply(
+      std::make_shared<PagedAttention>(call.stream(), settings, returns_lse), std::move(inputs));
 }
 
 } // namespace mlx_paged

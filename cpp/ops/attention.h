@@ -26,29 +26,24 @@ struct AttentionOptions {
   bool is_step = false;       // each sequence has just stored its last token
 };
 
-// A call whose arguments have been checked, and brought to the types that kernels take.
+// A call of attention. Its checks bring the arrays, in place, to the types that kernels take.
 struct Attention {
+  CacheArguments caches;
   Batch batch;
-  Storage storage;
   AttentionOptions options;
 };
 
-// All checks but those of the storage. It converts the arrays of `options` in place.
-Batch check_attention_shapes(
-    const Call& call,
-    Batch batch,
-    const std::optional<mx::array>& v_cache,
-    AttentionOptions& options);
+// All checks but those of the storage. `v_cache` is null for a call that reads no values.
+void check_attention_shapes(
+    const Call& call, Batch& batch, const mx::array* v_cache, AttentionOptions& options);
 
-Attention check_attention(
-    const Call& call, Batch batch, const CacheArguments& caches, AttentionOptions options);
+Storage check_attention(const Call& call, Attention& attention);
 
 // Against turned keys, q must be turned.
-Attention with_turned_queries(const Call& call, Attention attention);
+void turn_queries(const Call& call, Batch& batch, const Storage& storage);
 
-// Returns out and lse, then a pool's arrays handed on.
-std::vector<mx::array> paged_attention(
-    const Call& call, Batch batch, const CacheArguments& caches, AttentionOptions options);
+// Returns out, then lse if `returns_lse`, then a pool's arrays handed on.
+std::vector<mx::array> paged_attention(const Call& call, Attention& attention, bool returns_lse);
 
 // Returns out and lse.
 std::vector<mx::array> merge_attention_states(

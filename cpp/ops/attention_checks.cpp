@@ -85,12 +85,9 @@ void check_splitting(const Call& call, AttentionOptions& options, const Batch& b
 
 } // namespace
 
-Batch check_attention_shapes(
-    const Call& call,
-    Batch batch,
-    const std::optional<mx::array>& v_cache,
-    AttentionOptions& options) {
-  batch = check_batch(call, std::move(batch), options.window);
+void check_attention_shapes(
+    const Call& call, Batch& batch, const mx::array* v_cache, AttentionOptions& options) {
+  check_batch(call, batch, options.window);
   if (v_cache) {
     check_head_size(
         call, "v_cache", *v_cache, check_value_cache(call, batch.k_cache, *v_cache).head_dim);
@@ -99,14 +96,12 @@ Batch check_attention_shapes(
   check_masks(call, options, batch.q);
   check_beams(call, options.cache_indirection, batch.context_lens);
   check_splitting(call, options, batch);
-  return batch;
 }
 
-Attention check_attention(
-    const Call& call, Batch batch, const CacheArguments& caches, AttentionOptions options) {
-  batch = check_attention_shapes(call, std::move(batch), caches.v_cache, options);
-  Storage storage = check_storage(call, caches, "q", batch.q);
-  return {std::move(batch), std::move(storage), std::move(options)};
+Storage check_attention(const Call& call, Attention& attention) {
+  auto& [caches, batch, options] = attention;
+  check_attention_shapes(call, batch, &caches.v_cache, options);
+  return check_storage(call, caches, "q", batch.q);
 }
 
 } // namespace mlx_paged

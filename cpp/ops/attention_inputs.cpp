@@ -23,8 +23,10 @@ BeamParams beam_params(
 
 } // namespace
 
-AttentionSettings pack_attention(const Attention& attention, Arrays& inputs) {
-  const auto& [batch, storage, options] = attention;
+AttentionSettings pack_attention(
+    const Attention& attention, const Storage& storage, Arrays& inputs) {
+  const Batch& batch = attention.batch;
+  const AttentionOptions& options = attention.options;
   const int* wish = std::get_if<int>(&options.num_splits);
   const mx::array* wishes = std::get_if<mx::array>(&options.num_splits);
   const gpu::Splitting splitting =
@@ -47,7 +49,11 @@ AttentionSettings pack_attention(const Attention& attention, Arrays& inputs) {
       .cache_indirection = options.cache_indirection,
       .split_wishes = splitting.per_sequence ? std::optional(*wishes) : std::nullopt,
       .plan_items = has_plan ? std::optional(options.plan->items) : std::nullopt};
-  inputs = {arrays.q, arrays.k_cache, arrays.v_cache, arrays.context_lens};
+  const auto required = {&arrays.q, &arrays.k_cache, &arrays.v_cache, &arrays.context_lens};
+  inputs.reserve(required.size() + OtherAttentionInputs::kCount);
+  for (const mx::array* array : required) {
+    inputs.push_back(*array);
+  }
   return {
       .present = OtherAttentionInputs(arrays, inputs),
       .scale = options.scale,
@@ -70,11 +76,13 @@ AttentionArrays AttentionSettings::unpack(const Arrays& inputs) const {
   return in;
 }
 
-void AttentionSettings::hand_on(const Arrays& inputs, std::vector<Output>& outputs) const {
+void AttentionSettings::hand_on(const Arrays& inputs, Outputs& outputs) const {
   if (hands_on) {
-    append_aliases(outputs, {inputs[1], inputs[2]});
+    outputs.push_back(alias(inputs, 1));
+    outputs.push_back(alias(inputs, 2));
     if (format != kPlain) {
-      append_aliases(outputs, {inputs[4], inputs[5]});
+      outputs.push_back(alias(inputs, 4));
+      outputs.push_back(alias(inputs, 5));
     }
   }
 }
@@ -88,9 +96,8 @@ void check_replayed_attention(const Call& call, const AttentionArrays& in, bool 
   if (in.split_wishes) {
     options.num_splits = *in.split_wishes;
   }
-  check_attention_shapes(
-      call, {in.q, in.k_cache, in.block_tables, in.context_lens, in.cu_seqlens_q},
-      has_values ? std::optional(in.v_cache) : std::nullopt, options);
+  Batch batch{in.q, in.k_cache, in.block_tables, in.context_lens, in.cu_seqlens_q};
+  check_attention_shapes(call, batch, has_values ? &in.v_cache : nullptr, options);
   check_scale_shape(call, "k_scale", in.k_scales, in.k_cache);
   check_scale_shape(call, "v_scale", in.v_scales, in.v_cache);
 }
@@ -148,21 +155,27 @@ void attend_on_gpu(
     const AttentionArrays& in,
     const AttentionSettings& settings,
     const mx::array& out,
-    const mx::array& lse) {
+    const std::optional<mx::array>& lse) {
   const AttentionParams params = attention_params(in, settings);
   const bool has_plan =
       settings.plan && fits(*settings.plan, params.batch, in.cu_seqlens_q.has_value());
   gpu::attend(
       queue, params, in, settings.splitting, has_plan ? settings.plan : std::nullopt,
-      settings.cache_access(), out, lse);
+      settings.cache_access(), out, lse ? *lse : queue.scratch(lse_shape(in.q), mx::float32));
 }
 
 std::function<void()> attention_task(
-    const AttentionArrays& in, const AttentionSettings& settings, mx::array& out, mx::array& lse) {
+    const AttentionArrays& in,
+    const AttentionSettings& settings,
+    mx::array& out,
+    const std::optional<mx::array>& lse) {
   cpu::AttentionArrays arrays = cpu_pointers(in);
   arrays.out = out.data<void>();
-  arrays.lse = lse.data<float>();
-  return std::bind(cpu::attend, float_type(out), attention_params(in, settings), arrays);
+  mx::array held_lse = lse ? *lse : cpu_scratch(lse_shape(in.q), mx::float32);
+  arrays.lse = held_lse.data<float>();
+  return [type = float_type(out), params = attention_params(in, settings), arrays, held_lse] {
+    cpu::attend(type, params, arrays);
+  };
 }
 
 } // namespace mlx_paged

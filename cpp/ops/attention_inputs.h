@@ -43,7 +43,7 @@ struct AttentionSettings {
   AttentionArrays unpack(const Arrays& inputs) const;
 
   // Appends a pool's arrays, for it to move on to.
-  void hand_on(const Arrays& inputs, std::vector<Output>& outputs) const;
+  void hand_on(const Arrays& inputs, Outputs& outputs) const;
 
   gpu::Access cache_access() const {
     return hands_on ? gpu::Access::ordered_read : gpu::Access::read;
@@ -51,7 +51,8 @@ struct AttentionSettings {
 };
 
 // Fills the empty `inputs`. A primitive may append its own.
-AttentionSettings pack_attention(const Attention& attention, Arrays& inputs);
+AttentionSettings pack_attention(
+    const Attention& attention, const Storage& storage, Arrays& inputs);
 
 void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values);
 
@@ -60,14 +61,22 @@ AttentionParams attention_params(const AttentionArrays& in, const AttentionSetti
 // Without the results.
 cpu::AttentionArrays cpu_pointers(const AttentionArrays& in);
 
+inline mx::Shape lse_shape(const mx::array& q) {
+  return {q.shape(0), q.shape(1)};
+}
+
+// The kernels always write lse. Without an array for it, these two give them scratch.
 void attend_on_gpu(
     gpu::Queue& queue,
     const AttentionArrays& in,
     const AttentionSettings& settings,
     const mx::array& out,
-    const mx::array& lse);
+    const std::optional<mx::array>& lse);
 
 std::function<void()> attention_task(
-    const AttentionArrays& in, const AttentionSettings& settings, mx::array& out, mx::array& lse);
+    const AttentionArrays& in,
+    const AttentionSettings& settings,
+    mx::array& out,
+    const std::optional<mx::array>& lse);
 
 } // namespace mlx_paged

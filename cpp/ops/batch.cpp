@@ -14,7 +14,7 @@ void check_head_size(const Call& call, const char* name, const mx::array& array,
   }
 }
 
-Batch check_batch(const Call& call, Batch batch, std::optional<int> window) {
+void check_batch(const Call& call, Batch& batch, std::optional<int> window) {
   auto& [q, k_cache, block_tables, context_lens, cu_seqlens_q] = batch;
   call.expect_rank("q", q, 3, "[T, H, D]");
   call.expect_float("q", q);
@@ -57,7 +57,6 @@ Batch check_batch(const Call& call, Batch batch, std::optional<int> window) {
   if (window) {
     call.expect_at_least("window", *window, 1);
   }
-  return batch;
 }
 
 int capacity_of(CacheShape cache, const std::optional<mx::array>& block_tables, int cyclic_window) {

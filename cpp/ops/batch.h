@@ -20,8 +20,8 @@ struct Batch {
   std::optional<mx::array> cu_seqlens_q;
 };
 
-// Returns the batch with its index arrays as int32.
-Batch check_batch(const Call& call, Batch batch, std::optional<int> window);
+// Converts the index arrays to int32 in place.
+void check_batch(const Call& call, Batch& batch, std::optional<int> window);
 
 void check_head_size(const Call& call, const char* name, const mx::array& array, int size);
 

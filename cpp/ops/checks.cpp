@@ -69,11 +69,14 @@ void Call::expect_at_least(const char* name, int64_t value, int64_t least) const
 mx::array Call::indices(
     const char* name, const mx::array& array, size_t rank, const char* axes) const {
   const mx::Dtype type = array.dtype();
-  if (!mx::issubdtype(type, mx::integer)) {
+  if (type != mx::int32 && !mx::issubdtype(type, mx::integer)) {
     fail(name, " must have an integer type, but is ", type);
   }
   expect_rank(name, array, rank, axes);
   array.is_available(); // notes it if so, which lets the CUDA launcher pass a tiny one by value
+  if (type == mx::int32) {
+    return array;
+  }
   mx::array fitting = array;
   if (type == mx::int64 || type == mx::uint64 || type == mx::uint32) {
     fitting = mx::minimum(fitting, mx::array(std::numeric_limits<int32_t>::max(), type), stream_);

@@ -119,9 +119,7 @@ class Copier : public Operation {
   using Operation::Operation;
 
  protected:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
-    return {{inputs[0].shape(), inputs[0].dtype(), inputs[0]}};
-  }
+  Outputs describe_outputs(const Arrays& inputs) const override { return {alias(inputs, 0)}; }
 
   void copy(
       const mx::array& source,
@@ -212,8 +210,9 @@ Arrays copy_blocks(
           "caches[", results.size(), "] must have 1 to ", int(kMaxCopyAxes),
           " axes, blocks first, but has shape ", describe(cache.shape()));
     }
-    const Arrays inputs = {pooled ? cache : donate_or_copy(cache, call.stream()), from, to};
-    results.push_back(Operation::apply(std::make_shared<CopyBlocks>(call.stream()), inputs)[0]);
+    Arrays inputs = {pooled ? cache : donate_or_copy(cache, call.stream()), from, to};
+    results.push_back(
+        Operation::apply(std::make_shared<CopyBlocks>(call.stream()), std::move(inputs))[0]);
   }
   return results;
 }

@@ -47,11 +47,9 @@ class WriteInt8Cache final : public Operation {
   const char* name() const override { return "WriteInt8Cache"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
-    std::vector<Output> outputs;
-    append_aliases(outputs, {inputs[2]});
-    outputs.insert(outputs.end(), 4, Output{{inputs[0].shape(0), inputs[0].shape(1)}, mx::float32});
-    return outputs;
+  Outputs describe_outputs(const Arrays& inputs) const override {
+    const Output scales{{inputs[0].shape(0), inputs[0].shape(1)}, mx::float32};
+    return {alias(inputs, 2), scales, scales, scales, scales};
   }
 
   void check_replay(const Arrays& inputs) override {

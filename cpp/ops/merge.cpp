@@ -23,7 +23,7 @@ class MergeAttentionStates final : public Operation {
   const char* name() const override { return "MergeAttentionStates"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
+  Outputs describe_outputs(const Arrays& inputs) const override {
     const mx::array& outs = inputs[0];
     return {
         {{outs.shape(-3), outs.shape(-2), outs.shape(-1)}, outs.dtype()},

@@ -12,6 +12,10 @@ gpu::Launcher* launcher_for(mx::Stream stream) {
   return environment::flag("MLX_PAGED_SIMULATE") ? &gpu::simulator_launcher() : nullptr;
 }
 
+Output alias(const Arrays& inputs, int index) {
+  return {inputs[index].shape(), inputs[index].dtype(), index};
+}
+
 std::vector<mx::Shape> Operation::output_shapes(const Arrays& inputs) {
   check_replay(inputs);
   std::vector<mx::Shape> shapes;
@@ -21,28 +25,33 @@ std::vector<mx::Shape> Operation::output_shapes(const Arrays& inputs) {
   return shapes;
 }
 
-Arrays Operation::apply(const std::shared_ptr<Operation>& operation, const Arrays& inputs) {
+Arrays Operation::apply(std::shared_ptr<Operation> operation, Arrays inputs) {
+  Outputs outputs = operation->describe_outputs(inputs);
+  for (const Output& output : outputs) {
+    operation->alias_of_.push_back(output.alias_of);
+  }
+  if (outputs.size() == 1) { // make_arrays would copy the inputs
+    return {mx::array(
+        std::move(outputs[0].shape), outputs[0].type, std::move(operation), std::move(inputs))};
+  }
   std::vector<mx::Shape> shapes;
   std::vector<mx::Dtype> types;
-  std::vector<Output> outputs = operation->describe_outputs(inputs);
   shapes.reserve(outputs.size());
   types.reserve(outputs.size());
   for (Output& output : outputs) {
     shapes.push_back(std::move(output.shape));
     types.push_back(output.type);
   }
-  return mx::array::make_arrays(std::move(shapes), types, operation, inputs);
+  return mx::array::make_arrays(std::move(shapes), types, std::move(operation), inputs);
 }
 
 void Operation::prepare(const Arrays& inputs, Arrays& outputs) {
-  auto output = outputs.begin();
-  for (const Output& description : describe_outputs(inputs)) {
-    if (description.alias_of) {
-      output->copy_shared_buffer(*description.alias_of);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (alias_of_[i]) {
+      outputs[i].copy_shared_buffer(inputs[*alias_of_[i]]);
     } else {
-      allocate(*output);
+      allocate(outputs[i]);
     }
-    ++output;
   }
 }
 
@@ -59,18 +68,10 @@ void Operation::prepare_and_evaluate(const Arrays& inputs, Arrays& outputs) {
   evaluate(inputs, outputs);
 }
 
-void append_aliases(std::vector<Output>& outputs, const Arrays& arrays) {
-  for (const mx::array& array : arrays) {
-    outputs.push_back({array.shape(), array.dtype(), array});
-  }
-}
-
-void append_present(Arrays& arrays, std::initializer_list<std::optional<mx::array>> candidates) {
-  for (const std::optional<mx::array>& candidate : candidates) {
-    if (candidate) {
-      arrays.push_back(*candidate);
-    }
-  }
+mx::array cpu_scratch(mx::Shape shape, mx::Dtype type) {
+  mx::array scratch(std::move(shape), type, nullptr, {});
+  scratch.set_data(mx::allocator::malloc(scratch.nbytes()));
+  return scratch;
 }
 
 cpu::FloatType float_type(const mx::array& array) {

@@ -19,8 +19,13 @@ gpu::Launcher* launcher_for(mx::Stream stream);
 struct Output {
   mx::Shape shape;
   mx::Dtype type;
-  std::optional<mx::array> alias_of; // otherwise it gets fresh, row-contiguous memory
+  std::optional<int> alias_of; // an input's index; otherwise it gets fresh, row-contiguous memory
 };
+
+using Outputs = mx::SmallVector<Output, 6>;
+
+// An output that shares the buffer of `inputs[index]`.
+Output alias(const Arrays& inputs, int index);
 
 // No two are ever equivalent, so mx.compile merges none: some write in place.
 class Operation : public mx::Primitive {
@@ -36,10 +41,10 @@ class Operation : public mx::Primitive {
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) final;
 
   // Adds the operation to the graph.
-  static Arrays apply(const std::shared_ptr<Operation>& operation, const Arrays& inputs);
+  static Arrays apply(std::shared_ptr<Operation> operation, Arrays inputs);
 
  protected:
-  virtual std::vector<Output> describe_outputs(const Arrays& inputs) const = 0;
+  virtual Outputs describe_outputs(const Arrays& inputs) const = 0;
 
   // A shapeless compile replays the primitive on new shapes, which no call has checked.
   virtual void check_replay(const Arrays& inputs) = 0;
@@ -69,34 +74,44 @@ class Operation : public mx::Primitive {
   void prepare_and_evaluate(const Arrays& inputs, Arrays& outputs);
 
   gpu::Launcher* launcher_;
+  mx::SmallVector<std::optional<int>> alias_of_; // for each output; no replay changes it
 };
-
-// Outputs that share the buffers of `arrays`.
-void append_aliases(std::vector<Output>& outputs, const Arrays& arrays);
-
-void append_present(Arrays& arrays, std::initializer_list<std::optional<mx::array>> candidates);
 
 // Moves a struct's optional arrays to a primitive's list of inputs, and back.
 template <auto... Members>
 class OptionalInputs {
  public:
+  static constexpr size_t kCount = sizeof...(Members);
+
   template <typename Struct>
   OptionalInputs(const Struct& from, Arrays& inputs) {
+    inputs.reserve(inputs.size() + kCount);
     size_t index = 0;
-    (present_.set(index++, (from.*Members).has_value()), ...);
-    inputs.reserve(inputs.size() + sizeof...(Members));
-    append_present(inputs, {from.*Members...});
+    for (const std::optional<mx::array>* member : {&(from.*Members)...}) {
+      present_[index++] = member->has_value();
+      if (*member) {
+        inputs.push_back(**member);
+      }
+    }
   }
 
+  // Leaves the absent ones as they are.
   template <typename Struct>
   void unpack(Arrays::const_iterator next, Struct& to) const {
     size_t index = 0;
-    ((to.*Members = present_[index++] ? std::optional(*next++) : std::nullopt), ...);
+    for (std::optional<mx::array>* member : {&(to.*Members)...}) {
+      if (present_[index++]) {
+        member->emplace(*next++);
+      }
+    }
   }
 
  private:
-  std::bitset<sizeof...(Members)> present_;
+  std::bitset<kCount> present_;
 };
+
+// Uninitialised memory for a CPU task, which must hold it.
+mx::array cpu_scratch(mx::Shape shape, mx::Dtype type);
 
 cpu::FloatType float_type(const mx::array& array);
 

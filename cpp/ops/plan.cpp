@@ -15,7 +15,7 @@ class PlanAttention final : public Operation {
   const char* name() const override { return "PlanAttention"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays&) const override {
+  Outputs describe_outputs(const Arrays&) const override {
     return {{layout_.list_shape(), mx::int32}};
   }
 
@@ -57,7 +57,7 @@ Plan plan_attention(
     std::optional<int> window,
     std::optional<int> max_query_len,
     std::optional<int> max_context_len) {
-  batch = check_batch(call, std::move(batch), window);
+  check_batch(call, batch, window);
   call.expect_at_least("max_query_len", max_query_len.value_or(0), 0);
   call.expect_at_least("max_context_len", max_context_len.value_or(0), 0);
   const BatchParams params = batch_params(batch, /*causal=*/true, window);

@@ -27,11 +27,11 @@ class PagedAttentionScores final : public Operation {
   }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
+  Outputs describe_outputs(const Arrays& inputs) const override {
     const AttentionArrays in = settings_.unpack(inputs);
     const int blocks = in.block_tables ? in.block_tables->shape(1) : 1;
     const int keys = blocks * cache_shape(in.k_cache).block_size;
-    std::vector<Output> outputs = {{{in.context_lens.shape(0), in.q.shape(1), keys}, mx::float32}};
+    Outputs outputs = {{{in.context_lens.shape(0), in.q.shape(1), keys}, mx::float32}};
     settings_.hand_on(inputs, outputs);
     return outputs;
   }
@@ -73,13 +73,9 @@ class PagedAttentionScores final : public Operation {
 };
 
 Arrays sum_masses(
-    const Call& call,
-    Batch batch,
-    const CacheArguments& caches,
-    const mx::array& lse,
-    AttentionOptions options,
-    bool has_fixed_shapes) {
-  batch = check_attention_shapes(call, std::move(batch), std::nullopt, options);
+    const Call& call, Attention& attention, const mx::array& lse, bool has_fixed_shapes) {
+  auto& [caches, batch, options] = attention;
+  check_attention_shapes(call, batch, nullptr, options);
   check_lse(call, lse, batch.q);
   const int64_t blocks = batch.block_tables ? batch.block_tables->shape(1) : 1;
   if (blocks * cache_shape(batch.k_cache).block_size > kLongestContext) {
@@ -89,14 +85,15 @@ Arrays sum_masses(
   }
   const Storage storage = caches.pooled ? check_storage(call, caches, "q", batch.q)
                                         : check_key_storage(call, caches, batch.q);
+  turn_queries(call, batch, storage);
   Arrays inputs;
   const auto operation = std::make_shared<PagedAttentionScores>(
-      call.stream(), pack_attention(with_turned_queries(call, {batch, storage, options}), inputs));
+      call.stream(), pack_attention(attention, storage, inputs));
   if (has_fixed_shapes) {
     operation->require_shapes(inputs);
   }
   inputs.push_back(lse);
-  return Operation::apply(operation, inputs);
+  return Operation::apply(operation, std::move(inputs));
 }
 
 void check_dense(const Call& call, const mx::array& q, const mx::array& k, const mx::array& lse) {
@@ -125,13 +122,8 @@ void check_dense(const Call& call, const mx::array& q, const mx::array& k, const
 
 } // namespace
 
-Arrays paged_attention_scores(
-    const Call& call,
-    Batch batch,
-    const CacheArguments& caches,
-    const mx::array& lse,
-    AttentionOptions options) {
-  return sum_masses(call, std::move(batch), caches, lse, std::move(options), false);
+Arrays paged_attention_scores(const Call& call, Attention& attention, const mx::array& lse) {
+  return sum_masses(call, attention, lse, false);
 }
 
 // The keys are a dense cache, and the batch a ragged one that happens to be even.
@@ -159,7 +151,8 @@ mx::array calc_reduced_attn_scores(
   const mx::array by_head =
       mx::slice(softmax_lse, {0, 0, 0}, {sequences, q.shape(2), queries}, stream);
   const mx::array lse = mx::flatten(mx::swapaxes(by_head, 1, 2, stream), 0, 1, stream);
-  return mx::expand_dims(sum_masses(call, batch, {cache, cache}, lse, options, true)[0], 2, stream);
+  Attention attention{{cache, cache}, batch, std::move(options)};
+  return mx::expand_dims(sum_masses(call, attention, lse, true)[0], 2, stream);
 }
 
 } // namespace mlx_paged

@@ -6,11 +6,7 @@ namespace mlx_paged {
 
 // Returns the masses, then a pool's arrays handed on. Only a pool's `caches` need have values.
 std::vector<mx::array> paged_attention_scores(
-    const Call& call,
-    Batch batch,
-    const CacheArguments& caches,
-    const mx::array& lse,
-    AttentionOptions options);
+    const Call& call, Attention& attention, const mx::array& lse);
 
 mx::array calc_reduced_attn_scores(
     const Call& call,

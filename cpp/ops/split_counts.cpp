@@ -32,7 +32,7 @@ class CountSplits final : public Operation {
   const char* name() const override { return "CountSplits"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays&) const override {
+  Outputs describe_outputs(const Arrays&) const override {
     return {{{params_.batch_size}, mx::int32}};
   }
 

@@ -72,14 +72,15 @@ class DecodeStep final : public Operation {
   const char* name() const override { return "DecodeStep"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
+  Outputs describe_outputs(const Arrays& inputs) const override {
     mx::Shape shape = inputs[0].shape();
     shape.back() = inputs[2].shape(3);
-    std::vector<Output> outputs = {{std::move(shape), inputs[0].dtype()}};
+    Outputs outputs = {{std::move(shape), inputs[0].dtype()}};
     if (attention_.hands_on) {
       attention_.hand_on(inputs, outputs);
     } else {
-      append_aliases(outputs, {inputs[1], inputs[2]});
+      outputs.push_back(alias(inputs, 1));
+      outputs.push_back(alias(inputs, 2));
     }
     return outputs;
   }
@@ -124,33 +125,24 @@ class DecodeStep final : public Operation {
     const TokenParams params = token_params(stored, tokens_);
 
     std::optional<mx::array> q_out;
-    const auto make_scratch = [&](auto scratch) {
-      if (stored.q) {
-        in.q = q_out.emplace(scratch(in.q.shape(), in.q.dtype()));
-      }
-      return scratch({in.q.shape(0), in.q.shape(1)}, mx::float32);
-    };
     run(
         [&](gpu::Queue& queue) {
-          const mx::array lse = make_scratch([&](mx::Shape shape, mx::Dtype type) {
-            return queue.scratch(std::move(shape), type);
-          });
+          if (stored.q) {
+            in.q = q_out.emplace(queue.scratch(in.q.shape(), in.q.dtype()));
+          }
           gpu::store_tokens(queue, out.dtype(), params, stored, q_out);
-          attend_on_gpu(queue, in, attention_, out, lse);
+          attend_on_gpu(queue, in, attention_, out, std::nullopt);
         },
         [&] {
-          mx::array lse = make_scratch([&](mx::Shape shape, mx::Dtype type) {
-            mx::array scratch(std::move(shape), type, nullptr, {});
-            allocate(scratch);
-            return scratch;
-          });
-          return
-              [store = std::bind(
-                   cpu::store_tokens, float_type(out), params, cpu_pointers(stored, q_out)),
-               attend = attention_task(in, attention_, out, lse), scratch = std::pair(q_out, lse)] {
-                store();
-                attend();
-              };
+          if (stored.q) {
+            in.q = q_out.emplace(cpu_scratch(in.q.shape(), in.q.dtype()));
+          }
+          return [store = std::bind(
+                      cpu::store_tokens, float_type(out), params, cpu_pointers(stored, q_out)),
+                  attend = attention_task(in, attention_, out, std::nullopt), q_out] {
+            store();
+            attend();
+          };
         });
   }
 
@@ -163,12 +155,10 @@ class DecodeStep final : public Operation {
 
 Arrays decode_step(
     const Call& call,
-    Batch batch,
+    Attention& attention,
     const mx::array& k,
     const mx::array& v,
-    const CacheArguments& caches,
     const RopeOptions& rope,
-    AttentionOptions options,
     bool has_token_axis) {
   const auto to_check = [&](const char* name, const mx::array& rows) {
     if (!has_token_axis) {
@@ -179,35 +169,36 @@ Arrays decode_step(
     }
     return without_token_axis(rows, false);
   };
+  Batch& batch = attention.batch;
   const mx::array q = std::exchange(batch.q, to_check("q", batch.q));
   const mx::array keys = to_check("k", k);
 
-  options.is_step = true;
-  Attention attention = check_attention(call, std::move(batch), caches, std::move(options));
-  Storage& storage = attention.storage;
-  call.expect_same_type("k", keys, "q", attention.batch.q);
-  check_new_tokens(
-      call, keys, to_check("v", v), storage, "context_lens", attention.batch.context_lens);
+  attention.options.is_step = true;
+  Storage storage = check_attention(call, attention);
+  call.expect_same_type("k", keys, "q", batch.q);
+  check_new_tokens(call, keys, to_check("v", v), storage, "context_lens", batch.context_lens);
 
   TokenSettings tokens = settings_for(storage);
   tokens.is_step = true;
   tokens.cyclic_window = attention.options.cyclic_window.value_or(0);
-  tokens.rope = check_rope(call, rope, attention.batch.q);
+  tokens.rope = check_rope(call, rope, batch.q);
 
   const mx::Stream stream = call.stream();
-  attention.batch.q = q;
+  batch.q = q;
   if (!storage.pooled) {
     storage.k.data = donate_or_copy(storage.k.data, stream);
     storage.v.data = donate_or_copy(storage.v.data, stream);
   }
   Arrays inputs;
-  const AttentionSettings settings = pack_attention(attention, inputs);
+  const AttentionSettings settings = pack_attention(attention, storage, inputs);
   if (rope.freqs) {
     inputs.push_back(mx::astype(*rope.freqs, mx::float32, stream));
   }
-  inputs.insert(inputs.end(), {k, v});
+  inputs.push_back(k);
+  inputs.push_back(v);
   return Operation::apply(
-      std::make_shared<DecodeStep>(stream, settings, tokens, rope.freqs.has_value()), inputs);
+      std::make_shared<DecodeStep>(stream, settings, tokens, rope.freqs.has_value()),
+      std::move(inputs));
 }
 
 } // namespace mlx_paged

@@ -16,12 +16,10 @@ struct RopeOptions {
 // `has_token_axis`, q, k, v and out are `[S, heads, 1, D]`, as models have them.
 std::vector<mx::array> decode_step(
     const Call& call,
-    Batch batch,
+    Attention& attention,
     const mx::array& k,
     const mx::array& v,
-    const CacheArguments& caches,
     const RopeOptions& rope,
-    AttentionOptions options,
     bool has_token_axis);
 
 } // namespace mlx_paged

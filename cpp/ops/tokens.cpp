@@ -30,16 +30,7 @@ RowSet row_set(
       rows->shape(1), rows->shape(2)};
 }
 
-// The caches, then the scale arrays if `with_scales`.
-Arrays stored_arrays(const TokenArrays& in, bool with_scales) {
-  Arrays arrays;
-  append_present(arrays, {in.k_cache, in.v_cache});
-  if (with_scales) {
-    append_present(arrays, {in.k_scales, in.v_scales});
-  }
-  return arrays;
-}
-
+// Its inputs end with the caches, and then any scales.
 class StoreTokens final : public Operation {
  public:
   StoreTokens(mx::Stream stream, TokenInputs present, const TokenSettings& settings)
@@ -48,13 +39,18 @@ class StoreTokens final : public Operation {
   const char* name() const override { return "StoreTokens"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
+  Outputs describe_outputs(const Arrays& inputs) const override {
     const TokenArrays in = unpack(inputs);
-    std::vector<Output> outputs;
+    Outputs outputs;
     if (in.q) {
       outputs.push_back({in.q->shape(), in.q->dtype()});
     }
-    append_aliases(outputs, stored_arrays(in, settings_.finds_scales));
+    const int caches = in.k_cache.has_value() + in.v_cache.has_value();
+    const int scales = in.k_scales.has_value() + in.v_scales.has_value();
+    const int first = int(inputs.size()) - caches - scales;
+    for (int i = 0; i < caches + (settings_.finds_scales ? scales : 0); ++i) {
+      outputs.push_back(alias(inputs, first + i));
+    }
     return outputs;
   }
 
@@ -95,12 +91,14 @@ class GatherTokens final : public Operation {
   const char* name() const override { return "GatherTokens"; }
 
  private:
-  std::vector<Output> describe_outputs(const Arrays& inputs) const override {
-    std::vector<Output> outputs;
+  Outputs describe_outputs(const Arrays& inputs) const override {
+    Outputs outputs;
     for (const CacheShape cache : {cache_shape(inputs[1]), cache_shape(inputs[2])}) {
       outputs.push_back({{inputs[0].shape(0), cache.heads, cache.head_dim}, type_});
     }
-    append_aliases(outputs, Arrays(inputs.begin() + 1, inputs.end()));
+    for (int i = 1; i < int(inputs.size()); ++i) {
+      outputs.push_back(alias(inputs, i));
+    }
     return outputs;
   }
 
@@ -258,7 +256,8 @@ TokenSettings settings_for(const Storage& storage) {
 Arrays store_tokens(const TokenArrays& arrays, const TokenSettings& settings, mx::Stream stream) {
   Arrays inputs;
   const TokenInputs present(arrays, inputs);
-  return Operation::apply(std::make_shared<StoreTokens>(stream, present, settings), inputs);
+  return Operation::apply(
+      std::make_shared<StoreTokens>(stream, present, settings), std::move(inputs));
 }
 
 Arrays gather_tokens(
@@ -266,7 +265,7 @@ Arrays gather_tokens(
   Arrays inputs = arrays_of(storage);
   inputs.insert(inputs.begin(), slots);
   return Operation::apply(
-      std::make_shared<GatherTokens>(stream, type, settings_for(storage)), inputs);
+      std::make_shared<GatherTokens>(stream, type, settings_for(storage)), std::move(inputs));
 }
 
 } // namespace mlx_paged
