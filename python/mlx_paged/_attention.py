@@ -11,8 +11,10 @@ from ._planning import AttentionPlan
 from ._types import Arguments, Scale, Stream, expect_array
 
 
-def attend(operation: str, arguments: Arguments, **mode: bool) -> list[mx.array]:
-    results = _ext.attention(operation, arguments, **mode)
+def attend(
+    operation: str, arguments: Arguments, pooled: bool = False, in_partitions: bool = False
+) -> list[mx.array]:
+    results = _ext.attention(operation, arguments, pooled=pooled, in_partitions=in_partitions)
     if _validation.is_enabled():
         _validation.check_batch(operation, arguments)
     return results
@@ -171,7 +173,7 @@ def paged_attention_v2(
     return _attend_as_vllm("paged_attention_v2", locals(), in_partitions=True)
 
 
-def _attend_as_vllm(operation: str, arguments: Arguments, **mode: bool) -> mx.array:
+def _attend_as_vllm(operation: str, arguments: Arguments, in_partitions: bool = False) -> mx.array:
     k_cache = expect_array(operation, "k_cache", arguments["k_cache"])
     v_cache = expect_array(operation, "v_cache", arguments["v_cache"])
     if k_cache.ndim != 5:
@@ -187,7 +189,7 @@ def _attend_as_vllm(operation: str, arguments: Arguments, **mode: bool) -> mx.ar
         )
     stream = _ext.stream(operation, arguments)
     by_token = mx.swapaxes(v_cache, 2, 3, stream=stream)
-    return attend(operation, {**arguments, "v_cache": by_token}, **mode)[0]
+    return attend(operation, {**arguments, "v_cache": by_token}, in_partitions=in_partitions)[0]
 
 
 def merge_attention_states(

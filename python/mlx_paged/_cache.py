@@ -8,15 +8,17 @@ from . import _ext, _validation
 from ._types import Arguments, Scale, Stream
 
 
-def write(operation: str, arguments: Arguments, **mode: bool) -> list[mx.array]:
-    caches = _ext.write(operation, arguments, **mode)
+def write(
+    operation: str, arguments: Arguments, pooled: bool = False, finds_scales: bool = False
+) -> list[mx.array]:
+    caches = _ext.write(operation, arguments, pooled=pooled, finds_scales=finds_scales)
     if _validation.is_enabled():
         _validation.check_slots(operation, arguments["slot_mapping"], arguments["k_cache"])
     return caches
 
 
-def copy(operation: str, arguments: Arguments, **mode: bool) -> list[mx.array]:
-    caches = _ext.copy(operation, arguments, **mode)
+def copy(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
+    caches = _ext.copy(operation, arguments, pooled=pooled)
     if _validation.is_enabled():
         _validation.check_copies(operation, arguments)
     return caches

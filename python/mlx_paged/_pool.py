@@ -10,7 +10,7 @@ from ._types import Arguments, Stream
 
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _STORAGE_TYPES = {"int8": mx.int8, "fp8": mx.uint8}
-_ARRAY_NAMES = ("k_cache", "v_cache", "k_scale", "v_scale")
+_STORAGE_NAMES = ("kv_cache_dtype", "k_cache", "v_cache", "k_scale", "v_scale")
 _LARGEST_HEAD = 576
 _MOST_SLOTS = 2**31 - 2
 
@@ -117,8 +117,8 @@ class KVPool:
     ) -> mx.array:
         """:func:`masked_multihead_attention` on this pool, with its options; returns the output."""
         operation = _outside_tracing("KVPool.step")
-        batch = {"block_tables": block_tables, "context_lens": context_lens}
-        arguments = self._with_caches(operation, {"q": q, "k": k, "v": v, **batch, **options})
+        batch = {"q": q, "k": k, "v": v, "block_tables": block_tables, "context_lens": context_lens}
+        arguments = self._with_caches(operation, batch | options)
         out, *self._arrays = _step.step(operation, arguments, pooled=True)
         return out
 
@@ -150,8 +150,8 @@ class KVPool:
     ) -> mx.array:
         """:func:`paged_attention_scores` over this pool, with its options."""
         operation = _outside_tracing("KVPool.scores")
-        batch = {"block_tables": block_tables, "context_lens": context_lens}
-        arguments = self._with_caches(operation, {"q": q, **batch, "lse": lse, **options})
+        batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens, "lse": lse}
+        arguments = self._with_caches(operation, batch | options)
         masses, *self._arrays = _scores.sum_masses(operation, arguments, pooled=True)
         return masses
 
@@ -190,7 +190,7 @@ class KVPool:
         )
 
     def _with_caches(self, operation: str, arguments: Arguments) -> Arguments:
-        for name in ("kv_cache_dtype", *_ARRAY_NAMES):
+        for name in _STORAGE_NAMES:
             if name in arguments:
                 raise ValueError(f"[{operation}] A pool keeps its own {name}, so it takes none.")
         # The kernels check types against a float cache, but an 8-bit one would take any.
@@ -201,8 +201,14 @@ class KVPool:
                 f"[{operation}] {name} must have the pool's type, {self._dtype}, "
                 f"but is {rows.dtype}."
             )
-        own = dict(zip(_ARRAY_NAMES, self._arrays, strict=False))
-        return {**arguments, **own, "kv_cache_dtype": self._kv_cache_dtype}
+        return self._add_storage(arguments.copy())
+
+    def _add_storage(self, arguments: Arguments) -> Arguments:
+        arguments["kv_cache_dtype"] = self._kv_cache_dtype
+        arguments["k_cache"], arguments["v_cache"], *scales = self._arrays
+        if scales:
+            arguments["k_scale"], arguments["v_scale"] = scales
+        return arguments
 
     def _decode(
         self,
@@ -214,16 +220,9 @@ class KVPool:
         options: Arguments,
     ) -> mx.array:
         """`step` on `[S, heads, 1, D]`, for the block manager, whose indices need no checks."""
-        options.update(
-            zip(_ARRAY_NAMES, self._arrays, strict=False),
-            q=q,
-            k=k,
-            v=v,
-            block_tables=block_tables,
-            context_lens=context_lens,
-            kv_cache_dtype=self._kv_cache_dtype,
-        )
-        out, *self._arrays = _ext.step("KVPool.step", options, pooled=True, has_token_axis=True)
+        batch = {"q": q, "k": k, "v": v, "block_tables": block_tables, "context_lens": context_lens}
+        arguments = self._add_storage(options | batch)
+        out, *self._arrays = _ext.step("KVPool.step", arguments, pooled=True, has_token_axis=True)
         return out
 
     def _move_tokens(self, sources: mx.array, targets: mx.array) -> None:

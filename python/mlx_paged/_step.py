@@ -8,8 +8,8 @@ from . import _ext, _validation
 from ._types import Arguments, Stream
 
 
-def step(operation: str, arguments: Arguments, **mode: bool) -> list[mx.array]:
-    results = _ext.step(operation, arguments, **mode)
+def step(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
+    results = _ext.step(operation, arguments, pooled=pooled)
     if _validation.is_enabled():
         _validation.check_batch(operation, arguments, is_step=True)
     return results
