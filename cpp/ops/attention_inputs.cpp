@@ -171,11 +171,11 @@ std::function<void()> attention_task(
     const std::optional<mx::array>& lse) {
   cpu::AttentionArrays arrays = cpu_pointers(in);
   arrays.out = out.data<void>();
-  mx::array held_lse = lse ? *lse : cpu_scratch(lse_shape(in.q), mx::float32);
-  arrays.lse = held_lse.data<float>();
-  return [type = float_type(out), params = attention_params(in, settings), arrays, held_lse] {
-    cpu::attend(type, params, arrays);
-  };
+  mx::array written = lse ? *lse : cpu_scratch(lse_shape(in.q), mx::float32);
+  arrays.lse = written.data<float>();
+  // The task holds only the memory: an output's handle would be released while MLX detaches it.
+  return [type = float_type(out), params = attention_params(in, settings), arrays,
+          memory = written.data_shared_ptr()] { cpu::attend(type, params, arrays); };
 }
 
 } // namespace mlx_paged

@@ -119,7 +119,7 @@ def paged_attention(  # type: ignore[misc]
     Returns:
         ``[T, H, Dv]`` in the type of ``q``; with ``return_lse``, that and float32 ``[T, H]``.
     """
-    # In the signature's order. `locals()` of so many would be a third of the cost of the call.
+    # In the signature's order. `locals()` of so many would add half to the cost of the call.
     values = (
         q, k_cache, v_cache, block_tables, context_lens, scale, cu_seqlens_q, causal, window,
         softcap, alibi_slopes, sinks, tree_mask, kv_cache_dtype, k_scale, v_scale,

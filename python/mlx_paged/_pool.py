@@ -205,9 +205,9 @@ class KVPool:
 
     def _add_storage(self, arguments: Arguments) -> Arguments:
         arguments["kv_cache_dtype"] = self._kv_cache_dtype
-        arguments["k_cache"], arguments["v_cache"], *scales = self._arrays
-        if scales:
-            arguments["k_scale"], arguments["v_scale"] = scales
+        arguments["k_cache"], arguments["v_cache"] = self._arrays[:2]
+        if self._kv_cache_dtype != "auto":
+            arguments["k_scale"], arguments["v_scale"] = self._arrays[2:]
         return arguments
 
     def _decode(

@@ -7,7 +7,7 @@ Stream: TypeAlias = "mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceTyp
 # Of an 8-bit cache.
 Scale: TypeAlias = float | mx.array | None
 
-# A call's arguments by name, as the extension takes them. The public functions pass `locals()`.
+# A call's arguments by name, as the extension takes them. Most public functions pass `locals()`.
 Arguments: TypeAlias = dict[str, Any]
 
 

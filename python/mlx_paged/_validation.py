@@ -10,7 +10,7 @@ from ._types import Arguments
 
 _LONGEST_CONTEXT = 2**30
 
-# False while MLX traces. It is asked at each call, where `os.environ` would cost ten times as much.
+# False while MLX traces. Every call asks, and a miss in `os.environ` is slow.
 is_enabled = _ext.validates
 
 
