@@ -8,10 +8,10 @@
 template <
     typename T,
     int HEAD_SIZE,
-    int VALUE_SIZE,
     int BLOCK_SIZE,
     int NUM_THREADS,
     int PARTITION_SIZE,
+    int VALUE_SIZE,
     int ROW_TILES,
     int FORMAT,
     int FMA_ROWS>
@@ -28,12 +28,11 @@ template <
     const device bool* tree_mask [[buffer(9), function_constant(use_tree_mask)]],
     const device WorkItem* plan [[buffer(10), function_constant(use_work_list)]],
     device T* out [[buffer(11)]],
-    device float* lse [[buffer(12)]],
-    device float* scratch_outputs [[buffer(13), function_constant(use_partitioning)]],
-    device float2* scratch_states [[buffer(14), function_constant(use_partitioning)]],
-    const device float* k_scales [[buffer(15), function_constant(use_key_scales)]],
-    const device float* v_scales [[buffer(16), function_constant(use_value_scales)]],
-    const device int* cache_indirection [[buffer(17), function_constant(use_beams)]],
+    device float* lse [[buffer(12), function_constant(use_lse)]],
+    device float* scratch [[buffer(13), function_constant(use_partitioning)]],
+    const device float* k_scales [[buffer(14), function_constant(use_key_scales)]],
+    const device float* v_scales [[buffer(15), function_constant(use_value_scales)]],
+    const device int* cache_indirection [[buffer(16), function_constant(use_beams)]],
     uint3 position [[threadgroup_position_in_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane_index [[thread_index_in_simdgroup]]) {
@@ -44,18 +43,20 @@ template <
 
   const constant AttentionParams& params = tiled.attention;
   const constant BatchParams& batch = params.batch;
-  const int index = int(position.x) / batch.num_kv_heads;
+  const int index = int(position.x / uint(batch.num_kv_heads));
   WorkItem item;
   if (use_work_list) {
     item = plan[index];
   } else {
     const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
-    item = own_item(tiled, context_lens, offsets, index, false, int(lane_index));
+    const bool lists_merges = use_partitioning && position.x == 0 && simdgroup == 0;
+    device WorkItem* merges = lists_merges ? reinterpret_cast<device WorkItem*>(scratch) : nullptr;
+    item = own_item(tiled, context_lens, offsets, index, merges, int(lane_index));
   }
   if (item.parts == 0) {
     return;
   }
-  const RowTile tile = row_tile(tiled, item, int(position.x) % batch.num_kv_heads);
+  const RowTile tile = row_tile(tiled, item, int(position.x % uint(batch.num_kv_heads)));
 
   // Wrong contents leave the sequence without keys, and its rows NaN.
   const int64_t s = max(item.sequence, 0);
@@ -110,8 +111,8 @@ template <
   poisoned = simd_any(addressing.met_wild_id) || poisoned;
 
   const Destination<T> destination = {
-      out, lse, use_partitioning ? scratch_outputs : nullptr,
-      use_partitioning ? scratch_states : nullptr, use_sinks ? sinks : nullptr};
+      out, use_lse ? lse : nullptr, use_partitioning ? scratch : nullptr,
+      use_sinks ? sinks : nullptr};
   const ResultWriter<T, Own, kSimdgroups, ROW_TILES> writer = {
       tile, team, destination, int(lane_index)};
   writer.store(tiled, accumulator, poisoned, exchange);

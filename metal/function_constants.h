@@ -8,6 +8,8 @@ constant bool use_partitioning [[function_constant(10)]]; // tiles may be split
 constant bool use_split_wishes [[function_constant(11)]];
 constant bool use_cu_seqlens [[function_constant(12)]];
 constant bool use_work_list [[function_constant(13)]];
+constant int part_groups [[function_constant(14)]]; // a power of two, up to a simdgroup's lanes
+constant bool use_lse [[function_constant(15)]];
 constant bool use_alibi [[function_constant(20)]];
 constant bool use_softcap [[function_constant(21)]];
 constant bool use_sinks [[function_constant(22)]];

@@ -51,7 +51,10 @@ template <typename T, int NUM_THREADS>
       lses + in_lses,           params.outs_state_stride, params.outs.dim,
       params.lses_state_stride, params.value_dim,         params.num_states};
   const int64_t row = int64_t(token) * params.num_heads + head;
-  store_merged_row<NUM_THREADS>(
-      parts, empty_softmax(), params.value_dim, out + row * params.value_dim, lse + row, simdgroup,
-      lane);
+  for (int stretch = int(simdgroup); stretch * dims_per_simdgroup() < max(params.value_dim, 1);
+       stretch += NUM_THREADS / kSimdSize) {
+    store_merged_stretch(
+        parts, empty_softmax(), params.value_dim, stretch, out + row * params.value_dim, lse + row,
+        int(lane));
+  }
 }

@@ -3,31 +3,24 @@
 #pragma once
 
 #include "query_offsets.h"
-#include "work.h"
+#include "shares.h"
 
-// For sequences of one query that all have the same number of parts.
-METAL_FUNC WorkItem
-even_item(const constant TiledAttentionParams& params, int tile, int part, int parts) {
+// For sequences of one query and one part.
+METAL_FUNC WorkItem even_item(const constant TiledAttentionParams& params, int index) {
   const constant BatchParams& batch = params.attention.batch;
   const int tiles = ceil_div_by_power_of_two(batch.group, params.work.tile_rows);
-  const int sequence = tile / tiles;
-  const int first_row = tile % tiles * params.work.tile_rows;
-  const int live_parts = sequence < batch.num_sequences ? parts : 0;
-  return WorkItem{sequence, sequence, 1, first_row, part, live_parts, tile * parts, 0};
+  const int sequence = int(uint(index) / uint(tiles));
+  const SequencePlan plan = {sequence, sequence, 1, tiles, 1};
+  return plan.item(params.work.tile_rows, index - sequence * tiles, 0, 0);
 }
 
-// The planner's rule, for a batch that is small enough to deal to a simdgroup's lanes.
+// The planner's work, for a batch that is small enough to deal to a simdgroup's lanes.
+// All lanes call each function.
 struct SmallPlan {
   STATIC_CONST int kPerLane = kMaxUnlistedSequences / kSimdSize;
 
-  struct Entry {
-    int first_query;
-    int num_queries;
-    int row_tiles; // 0 past the batch
-    int parts;
-  };
-
-  Entry entries[kPerLane];
+  SequencePlan plans[kPerLane]; // without tiles past the batch
+  int items_before;             // those of earlier lanes
   bool is_malformed;
 
   METAL_FUNC void make(
@@ -36,112 +29,117 @@ struct SmallPlan {
       QueryOffsets offsets,
       int lane) thread {
     const constant BatchParams& batch = params.attention.batch;
-    Workload loads[kPerLane];
+    const constant WorkParams& work = params.work;
+    Demand demands[kPerLane];
     float units = 0.0f;
     bool valid = true;
     UNROLL
     for (int i = 0; i < kPerLane; ++i) {
       const int s = min(lane * kPerLane + i, batch.num_sequences - 1);
       valid = (!use_cu_seqlens || offsets.are_valid(batch, s)) && valid;
-      entries[i].first_query = offsets.first_query(batch, s);
-      entries[i].num_queries =
-          valid && s == lane * kPerLane + i ? offsets.num_queries(batch, s) : 0;
-      loads[i] = workload_of(
-          batch, params.work, entries[i].num_queries, context_lens[int64_t(s) * batch.lens_stride]);
-      entries[i].row_tiles = loads[i].row_tiles;
-      // By name, since attention and the reduce must round alike.
-      units = fma(float(loads[i].row_tiles), float(loads[i].key_units), units);
+      const int queries = valid && s == lane * kPerLane + i ? offsets.num_queries(batch, s) : 0;
+      const int length = context_lens[int64_t(s) * batch.lens_stride];
+      demands[i] = demand_of(batch, work, offsets.first_query(batch, s), queries, length);
+      units += demands[i].units();
     }
     is_malformed = use_cu_seqlens && simd_any(!valid);
-    const int share = fair_share(batch, params.work, simd_sum(units));
+
+    const float batch_units = simd_sum(units);
+    const float per_unit = shares_per_unit(work, batch_units);
     UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      entries[i].parts =
-          use_partitioning ? count_parts(loads[i], share, params.work.max_splits) : 1;
+      const int parts = use_partitioning ? parts_of(demands[i], per_unit) : 1;
+      plans[i] = plan_of(lane * kPerLane + i, demands[i], parts);
+    }
+    items_before = simd_prefix_exclusive_sum(own_items());
+
+    if (use_partitioning && simd_any(float(items_before + own_items()) > work.items_at_once)) {
+      Sharer sharer = {batch_units, simd_prefix_exclusive_sum(units), items_before};
+      UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        plans[i].parts = sharer.take(work, demands[i], plans[i].parts);
+      }
+      items_before = simd_prefix_exclusive_sum(own_items());
     }
   }
 
-  // Item `index` of the list that the planner would make, or else of its merges.
-  METAL_FUNC WorkItem item(
-      const constant TiledAttentionParams& params,
-      int index,
-      bool of_merges,
-      int lane) const thread {
-    const int tile_rows = params.work.tile_rows;
+  // Item `index` of the list that the planner would make.
+  METAL_FUNC WorkItem item(const constant TiledAttentionParams& params, int index) const thread {
     if (is_malformed) {
-      return malformed_item(params.attention.batch, tile_rows, index);
+      return malformed_item(params.attention.batch, params.work.tile_rows, index);
     }
-    int split_items = 0;
-    int other_tiles = 0; // whole ones, or for the merges split ones
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
-      const bool is_split = entries[i].parts > 1;
-      split_items += is_split ? entries[i].row_tiles * entries[i].parts : 0;
-      other_tiles += is_split == of_merges ? entries[i].row_tiles : 0;
-    }
-    int next_split = simd_prefix_exclusive_sum(split_items);
-    int next_other =
-        simd_prefix_exclusive_sum(other_tiles) + (of_merges ? 0 : simd_sum(split_items));
-
     // At most one lane finds the item, so a sum over lanes hands it to all.
-    Entry found = Entry{0, 0, 0, 0};
-    int sequence = 0;
+    SequencePlan found = {0, 0, 0, 0, 0};
     int offset = 0;
-    int first_item = 0;
+    int earlier_slots = 0;
+    int place = index - items_before;
     UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      const bool is_split = entries[i].parts > 1;
-      const int items = entries[i].row_tiles * entries[i].parts;
-      const int tiles = is_split == of_merges ? entries[i].row_tiles : 0;
-      const bool by_part = is_split && !of_merges;
-      const int place = index - (by_part ? next_split : next_other);
-      if (place >= 0 && place < (by_part ? items : tiles)) {
-        found = Entry{
-            entries[i].first_query, entries[i].num_queries, entries[i].row_tiles, entries[i].parts};
-        sequence = lane * kPerLane + i;
-        offset = of_merges ? place * entries[i].parts : place;
-        first_item = next_split;
+      if (place >= plans[i].items()) {
+        earlier_slots += plans[i].split_items();
+      } else if (place >= 0) {
+        found = plans[i];
+        offset = place;
       }
-      next_split += is_split ? items : 0;
-      next_other += tiles;
+      place -= plans[i].items();
     }
+    const SequencePlan plan = {
+        simd_sum(found.sequence), simd_sum(found.first_query), simd_sum(found.num_queries),
+        simd_sum(found.row_tiles), simd_sum(found.parts)};
     offset = simd_sum(offset);
-    const int parts = simd_sum(found.parts);
-    const int part = offset % max(parts, 1);
-    const int tile = simd_sum(found.row_tiles) - 1 - offset / max(parts, 1);
-    return WorkItem{
-        simd_sum(sequence),
-        simd_sum(found.first_query),
-        simd_sum(found.num_queries),
-        tile * tile_rows,
-        part,
-        parts,
-        simd_sum(first_item) + offset - part,
-        0};
+    const int turn = int(uint(offset) / uint(max(plan.parts, 1)));
+    return plan.item(
+        params.work.tile_rows, turn, offset - turn * plan.parts, simd_sum(earlier_slots));
+  }
+
+  METAL_FUNC void list_merges(
+      const constant WorkParams& work, device WorkItem* list, int lane) const thread {
+    int merges = 0;
+    int slots = 0;
+    UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      merges += is_malformed ? 0 : plans[i].merges();
+      slots += is_malformed ? 0 : plans[i].split_items();
+    }
+    clear_items(list, simd_sum(merges) + lane, work.max_merges, kSimdSize);
+    int next_merge = simd_prefix_exclusive_sum(merges);
+    int next_slot = simd_prefix_exclusive_sum(slots);
+    UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      if (merges > 0) {
+        plans[i].list_merges(work.tile_rows, next_slot, list + next_merge);
+        next_merge += plans[i].merges();
+        next_slot += plans[i].split_items();
+      }
+    }
+  }
+
+ private:
+  METAL_FUNC int own_items() const thread {
+    int items = 0;
+    UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      items += plans[i].items();
+    }
+    return items;
   }
 };
 
-// All lanes of a simdgroup call this.
+// All lanes of a simdgroup call this. One that gets `merges` lists them there, for the reduce.
 METAL_FUNC WorkItem own_item(
     const constant TiledAttentionParams& params,
     const device int* context_lens,
     QueryOffsets offsets,
     int index,
-    bool of_merges,
+    device WorkItem* merges,
     int lane) {
   if (!use_partitioning && !use_cu_seqlens) {
-    return even_item(params, index, 0, 1);
-  }
-  const constant BatchParams& batch = params.attention.batch;
-  if (!use_cu_seqlens && batch.num_sequences == 1) {
-    // The commonest call of all, which need not wait for sums over lanes.
-    const Workload load = workload_of(batch, params.work, 1, context_lens[0]);
-    const int share = fair_share(batch, params.work, float(total_units(load)));
-    const int parts = count_parts(load, share, params.work.max_splits);
-    return even_item(
-        params, of_merges ? index : index / parts, of_merges ? 0 : index % parts, parts);
+    return even_item(params, index);
   }
   SmallPlan plan;
   plan.make(params, context_lens, offsets, lane);
-  return plan.item(params, index, of_merges, lane);
+  if (use_partitioning && merges != nullptr) {
+    plan.list_merges(params.work, merges, lane);
+  }
+  return plan.item(params, index);
 }

@@ -12,7 +12,7 @@
   instantiate_kernel(                                                                           \
       "paged_attention_" #T "_hs" #head "_bs" #block "_nt128_nsl32_ps" #partition               \
       "_vs" #head "_rt" #row_tiles "_kv" #format "_fma" #fma_rows,                              \
-      paged_attention, T, head, head, block, 128, partition, row_tiles, format, fma_rows)
+      paged_attention, T, head, block, 128, partition, head, row_tiles, format, fma_rows)
 
 #define instantiate_reduce(T, head, partition)                                                  \
   instantiate_kernel(                                                                           \

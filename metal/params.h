@@ -13,6 +13,8 @@ enum Feature {
   kUseSplitWishes = 11,
   kUseCuSeqlens = 12,
   kUseWorkList = 13,
+  kPartGroups = 14,
+  kUseLse = 15,
   kUseAlibi = 20,
   kUseSoftcap = 21,
   kUseSinks = 22,
@@ -132,9 +134,15 @@ struct WorkItem {
   int first_row;
   int part;
   int parts;      // 0: no work
-  int first_item; // the tile's part 0; split items come first, so this also indexes the scratch
+  int first_slot; // in the scratch, of a split tile's part 0
   int padding;
 };
+
+// In a merge, a lane takes this many dims, of this many parts at a time.
+enum { kDimsPerLane = 4, kPartsPerBatch = 4 };
+
+// More rows of a tile than this take turns in the reduce.
+enum { kReduceRows = 16 };
 
 enum { kMaxUnlistedSequences = 64 };
 
@@ -144,10 +152,12 @@ struct WorkParams {
   int scratch_rows; // the most rows that a tile of this batch can have
   int max_items;
   int max_merges;
-  int max_split_items; // each has a place in the scratch
-  int keys_per_unit;   // keys are counted in these, and no part gets fewer than half of one
+  int max_slots;     // in the scratch, one for each item of a split tile
+  int keys_per_unit; // keys are counted in these, and no part gets fewer than half of one
   int max_splits;
-  int threadgroups; // how many the device runs at once; 0: split as far as allowed
+  float items_at_once; // that the device runs, for each KV head; 0: split as far as allowed
+  float least_share;   // of a fair one, that the last items get
+  int padding;
 };
 
 struct TiledAttentionParams {

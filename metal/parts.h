@@ -2,14 +2,19 @@
 
 #pragma once
 
+#include "function_constants.h"
+#include "params.h"
 #include "softmax.h"
 
-// A simdgroup merges 32 dims of a row. Eight lanes share those, and four such groups the parts, so
-// that the merge of even 32 parts waits for memory only once.
-STATIC_CONST int kDimsPerLane = 4;
-STATIC_CONST int kPartGroups = 4;
-STATIC_CONST int kLanesPerPart = kSimdSize / kPartGroups;
-STATIC_CONST int kPartsPerBatch = 8;
+// A simdgroup merges a stretch of a row's dims. Its lanes form `part_groups` groups, which take
+// turns on the parts. Many parts get many groups, so that they still wait for memory only once.
+METAL_FUNC int lanes_per_group() {
+  return kSimdSize / part_groups;
+}
+
+METAL_FUNC int dims_per_simdgroup() {
+  return lanes_per_group() * kDimsPerLane;
+}
 
 struct Part {
   Softmax state;
@@ -26,20 +31,23 @@ METAL_FUNC void rescale(thread Part& part, float reference) {
 }
 
 METAL_FUNC float sum_over_groups(float x) {
-  x += simd_shuffle_xor(x, ushort(kLanesPerPart));
-  return x + simd_shuffle_xor(x, ushort(2 * kLanesPerPart));
+  UNROLL
+  for (int mask = kSimdSize / 2; mask > 0; mask /= 2) {
+    x += mask >= lanes_per_group() ? simd_shuffle_xor(x, ushort(mask)) : 0.0f;
+  }
+  return x;
 }
 
 // A `Parts` has `count` and `load(part, first_dim)`. Returns the same in every group of lanes.
 template <typename Parts>
 METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group) {
   Part all = {empty_softmax(), {0.0f, 0.0f, 0.0f, 0.0f}};
-  for (int first = group; first < parts.count; first += kPartGroups * kPartsPerBatch) {
+  for (int first = group; first < parts.count; first += part_groups * kPartsPerBatch) {
     Part batch[kPartsPerBatch];
     float highest = kNoScore;
     UNROLL
     for (int i = 0; i < kPartsPerBatch; ++i) {
-      const int part = first + i * kPartGroups;
+      const int part = first + i * part_groups;
       batch[i] = parts.load(min(part, parts.count - 1), first_dim);
       batch[i].state.sum = part < parts.count ? batch[i].state.sum : 0.0f;
       highest = max(highest, batch[i].state.reference);
@@ -57,9 +65,7 @@ METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group)
     }
   }
 
-  const float nearby =
-      max(all.state.reference, simd_shuffle_xor(all.state.reference, ushort(kLanesPerPart)));
-  rescale(all, max(nearby, simd_shuffle_xor(nearby, ushort(2 * kLanesPerPart))));
+  rescale(all, simd_max(all.state.reference));
   all.state.sum = sum_over_groups(all.state.sum);
   UNROLL
   for (int d = 0; d < kDimsPerLane; ++d) {
@@ -68,30 +74,28 @@ METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group)
   return all;
 }
 
-// Writes one row of `dims`, merged with `extra`, a state without output. A threadgroup calls this.
-template <int NUM_THREADS, typename T, typename Parts>
-METAL_FUNC void store_merged_row(
+// Writes one stretch of a row of `dims`, merged with `extra`, a state without output.
+template <typename T, typename Parts>
+METAL_FUNC void store_merged_stretch(
     const thread Parts& parts,
     Softmax extra,
     int dims,
+    int stretch,
     device T* out,
     device float* lse,
-    uint simdgroup,
-    uint lane) {
-  const int group = int(lane) / kLanesPerPart;
-  for (int first = int(simdgroup) * kSimdSize; first < max(dims, 1); first += NUM_THREADS) {
-    const int first_dim = first + int(lane) % kLanesPerPart * kDimsPerLane;
-    const Part merged = merge_parts(parts, first_dim, group);
-    const Softmax all = merge(merged.state, extra);
-    const float factor = weight_of(merged.state.reference, all) * normaliser(all);
-    UNROLL
-    for (int d = 0; d < kDimsPerLane; ++d) {
-      if (d == group && first_dim + d < dims) {
-        out[first_dim + d] = T(merged.output[d] * factor);
-      }
+    int lane) {
+  const int group = lane / lanes_per_group();
+  const int first_dim = stretch * dims_per_simdgroup() + lane % lanes_per_group() * kDimsPerLane;
+  const Part merged = merge_parts(parts, first_dim, group);
+  const Softmax all = merge(merged.state, extra);
+  const float factor = weight_of(merged.state.reference, all) * normaliser(all);
+  UNROLL
+  for (int d = 0; d < kDimsPerLane; ++d) {
+    if (group == 0 && first_dim + d < dims) {
+      out[first_dim + d] = T(merged.output[d] * factor);
     }
-    if (first == 0 && lane == 0) {
-      *lse = log_sum_exp(all);
-    }
+  }
+  if (lse != nullptr && stretch == 0 && lane == 0) {
+    *lse = log_sum_exp(all);
   }
 }

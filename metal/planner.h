@@ -7,36 +7,34 @@
 
 #include "query_offsets.h"
 #include "scan.h"
-#include "work.h"
+#include "shares.h"
 
 struct Batch {
   const device int* context_lens;
   QueryOffsets offsets;
   const device int* split_wishes;
 
-  METAL_FUNC Workload workload(const constant PlanParams& params, int s) const thread {
-    const int length = context_lens[int64_t(s) * params.batch.lens_stride];
-    return workload_of(params.batch, params.work, offsets.num_queries(params.batch, s), length);
+  METAL_FUNC Demand demand(const constant PlanParams& params, int s) const thread {
+    Demand demand = demand_of(
+        params.batch, params.work, offsets.first_query(params.batch, s),
+        offsets.num_queries(params.batch, s), context_lens[int64_t(s) * params.batch.lens_stride]);
+    if (use_split_wishes) {
+      demand.most_parts = min(demand.most_parts, split_wishes[int64_t(s) * params.wishes_stride]);
+    }
+    return demand;
   }
 
-  METAL_FUNC int parts(
-      const constant PlanParams& params, int s, Workload work, int share) const thread {
-    int most = params.work.max_splits;
-    if (use_split_wishes) {
-      most = min(most, split_wishes[int64_t(s) * params.wishes_stride]);
-    }
-    return count_parts(work, share, most);
+  METAL_FUNC SequencePlan plan(
+      const constant PlanParams& params,
+      int s,
+      float per_unit,
+      thread Sharer& sharer) const thread {
+    const Demand own = demand(params, s);
+    return plan_of(s, own, sharer.take(params.work, own, parts_of(own, per_unit)));
   }
 };
 
-template <int NUM_THREADS>
-METAL_FUNC void clear_items(device WorkItem* items, int begin, int end, int thread_index) {
-  for (int i = begin + thread_index; i < end; i += NUM_THREADS) {
-    items[i] = WorkItem{0, 0, 0, 0, 0, 0, 0, 0};
-  }
-}
-
-// Runs as one threadgroup. The items of split tiles come first: they are the longest.
+// Runs as one threadgroup.
 template <int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void plan_attention(
     const constant PlanParams& params [[buffer(0)]],
@@ -44,75 +42,74 @@ template <int NUM_THREADS>
     const device int* cu_seqlens_q [[buffer(2), function_constant(use_cu_seqlens)]],
     const device int* split_wishes [[buffer(3), function_constant(use_split_wishes)]],
     device WorkItem* items [[buffer(4)]],
-    uint thread_index [[thread_index_in_threadgroup]]) {
-  threadgroup int64_t shared_units[NUM_THREADS];
-  threadgroup int shared_counts[4][NUM_THREADS];
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float shared_units[NUM_THREADS / kSimdSize];
+  threadgroup int shared_counts[5][NUM_THREADS / kSimdSize];
 
-  const int me = int(thread_index);
-  const int tile_rows = params.work.tile_rows;
-  const Stretch own = stretch_of<NUM_THREADS>(params.batch.num_sequences, me);
+  const constant WorkParams& work = params.work;
+  const int me = int(simdgroup * kSimdSize + lane);
+  const Range own = stretch_of<NUM_THREADS>(params.batch.num_sequences, me);
   const Batch batch = {
       context_lens, QueryOffsets{use_cu_seqlens ? cu_seqlens_q : nullptr},
       use_split_wishes ? split_wishes : nullptr};
-  device WorkItem* merges = items + params.work.max_items;
 
   if (use_cu_seqlens) {
     int faults = 0;
-    for (int s = own.sequences.begin; s < own.sequences.end; ++s) {
+    for (int s = own.begin; s < own.end; ++s) {
       faults += batch.offsets.are_valid(params.batch, s) ? 0 : 1;
     }
-    if (sum_over_threads<int>(faults, shared_counts[0], own, me).all > 0) {
-      for (int i = me; i < params.work.max_items + params.work.max_merges; i += NUM_THREADS) {
-        items[i] = malformed_item(params.batch, tile_rows, i);
+    if (sum_over_threads<NUM_THREADS, int>(faults, shared_counts[0], me).all > 0) {
+      for (int i = me; i < work.max_items + work.max_merges; i += NUM_THREADS) {
+        items[i] = malformed_item(params.batch, work.tile_rows, i);
       }
       return;
     }
   }
 
-  int64_t units = 0;
-  for (int s = own.sequences.begin; s < own.sequences.end; ++s) {
-    units += total_units(batch.workload(params, s));
+  float own_units = 0.0f;
+  for (int s = own.begin; s < own.end; ++s) {
+    own_units += batch.demand(params, s).units();
   }
-  units = sum_over_threads<int64_t>(units, shared_units, own, me).all;
-  const int share = fair_share(params.batch, params.work, float(units));
+  const Sums<float> units = sum_over_threads<NUM_THREADS, float>(own_units, shared_units, me);
+  const float per_unit = shares_per_unit(work, units.all);
 
-  int own_parts = 0;
-  int own_split_tiles = 0;
-  int own_whole_tiles = 0;
-  for (int s = own.sequences.begin; s < own.sequences.end; ++s) {
-    const Workload work = batch.workload(params, s);
-    const int parts = batch.parts(params, s, work, share);
-    own_parts += parts > 1 ? work.row_tiles * parts : 0;
-    own_split_tiles += parts > 1 ? work.row_tiles : 0;
-    own_whole_tiles += parts > 1 ? 0 : work.row_tiles;
+  int fair_items = 0;
+  for (int s = own.begin; s < own.end; ++s) {
+    const Demand demand = batch.demand(params, s);
+    fair_items += demand.load.row_tiles * parts_of(demand, per_unit);
   }
-  const Sums<int> split_items = sum_over_threads<int>(own_parts, shared_counts[1], own, me);
-  const Sums<int> split_tiles = sum_over_threads<int>(own_split_tiles, shared_counts[2], own, me);
-  const Sums<int> whole_tiles = sum_over_threads<int>(own_whole_tiles, shared_counts[3], own, me);
+  const Sharer start = {
+      units.all, units.before,
+      sum_over_threads<NUM_THREADS, int>(fair_items, shared_counts[1], me).before};
 
-  int next_split = split_items.before;
-  int next_whole = split_items.all + whole_tiles.before;
-  int next_merge = split_tiles.before;
-  for (int s = own.sequences.begin; s < own.sequences.end; ++s) {
-    const int first_query = batch.offsets.first_query(params.batch, s);
-    const int queries = batch.offsets.num_queries(params.batch, s);
-    const Workload work = batch.workload(params, s);
-    const int parts = batch.parts(params, s, work, share);
-    // Last tile first: under a causal mask it is the longest.
-    for (int tile = work.row_tiles - 1; tile >= 0; --tile) {
-      const int first = parts > 1 ? next_split : next_whole;
-      WorkItem item = WorkItem{s, first_query, queries, tile * tile_rows, 0, parts, first, 0};
-      if (parts > 1) {
-        merges[next_merge++] = item;
-        next_split += parts;
-      } else {
-        ++next_whole;
-      }
-      for (; item.part < parts; ++item.part) {
-        items[first + item.part] = item;
+  int own_items = 0;
+  int own_slots = 0;
+  int own_merges = 0;
+  Sharer sharer = start;
+  for (int s = own.begin; s < own.end; ++s) {
+    const SequencePlan plan = batch.plan(params, s, per_unit, sharer);
+    own_items += plan.items();
+    own_slots += plan.split_items();
+    own_merges += plan.merges();
+  }
+  Sums<int> listed = sum_over_threads<NUM_THREADS, int>(own_items, shared_counts[2], me);
+  Sums<int> slots = sum_over_threads<NUM_THREADS, int>(own_slots, shared_counts[3], me);
+  Sums<int> merges = sum_over_threads<NUM_THREADS, int>(own_merges, shared_counts[4], me);
+
+  device WorkItem* merge_list = items + work.max_items;
+  sharer = start;
+  for (int s = own.begin; s < own.end; ++s) {
+    const SequencePlan plan = batch.plan(params, s, per_unit, sharer);
+    for (int turn = 0; turn < plan.row_tiles; ++turn) {
+      for (int part = 0; part < plan.parts; ++part) {
+        items[listed.before++] = plan.item(work.tile_rows, turn, part, slots.before);
       }
     }
+    plan.list_merges(work.tile_rows, slots.before, merge_list + merges.before);
+    slots.before += plan.split_items();
+    merges.before += plan.merges();
   }
-  clear_items<NUM_THREADS>(items, split_items.all + whole_tiles.all, params.work.max_items, me);
-  clear_items<NUM_THREADS>(merges, split_tiles.all, params.work.max_merges, me);
+  clear_items(items, listed.all + me, work.max_items, NUM_THREADS);
+  clear_items(merge_list, merges.all + me, work.max_merges, NUM_THREADS);
 }

@@ -2,9 +2,10 @@
 
 #pragma once
 
-#include "own_item.h"
 #include "parts.h"
 #include "score_rules.h"
+#include "scratch.h"
+#include "work.h"
 
 template <int VALUE_SIZE>
 struct ScratchParts {
@@ -20,45 +21,48 @@ struct ScratchParts {
   }
 };
 
-// The grid is split tiles times KV heads along x; the threadgroups along y share a tile's rows.
+// Simdgroups along x take the stretches of kReduceRows rows of each KV head, and y the split tiles.
 // PARTITION_SIZE is that of the attention kernel; it only keeps the instantiations apart.
 template <typename T, int VALUE_SIZE, int NUM_THREADS, int PARTITION_SIZE>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void paged_attention_v2_reduce(
     const constant TiledAttentionParams& params [[buffer(0)]],
-    const device int* context_lens [[buffer(1)]],
-    const device WorkItem* plan [[buffer(2), function_constant(use_work_list)]],
-    const device float* scratch_outputs [[buffer(3)]],
-    const device float2* scratch_states [[buffer(4)]],
-    const device float* sinks [[buffer(5), function_constant(use_sinks)]],
-    device T* out [[buffer(6)]],
-    device float* lse [[buffer(7)]],
-    const device int* cu_seqlens_q [[buffer(8), function_constant(use_cu_seqlens)]],
+    const device WorkItem* plan [[buffer(1), function_constant(use_work_list)]],
+    const device float* scratch [[buffer(2)]],
+    const device float* sinks [[buffer(3), function_constant(use_sinks)]],
+    device T* out [[buffer(4)]],
+    device float* lse [[buffer(5), function_constant(use_lse)]],
     uint3 position [[threadgroup_position_in_grid]],
     uint3 grid [[threadgroups_per_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   const constant BatchParams& batch = params.attention.batch;
-  const int index = int(position.x) / batch.num_kv_heads;
-  WorkItem item;
-  if (use_work_list) {
-    item = plan[params.work.max_items + index];
-  } else {
-    const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
-    item = own_item(params, context_lens, offsets, index, true, int(lane));
-  }
-  if (item.parts < 2) {
+  const uint stretches = uint(ceil_div(VALUE_SIZE, dims_per_simdgroup()));
+  const uint index = position.x * uint(NUM_THREADS / kSimdSize) + simdgroup;
+  const int kv_head = int(index / stretches % uint(batch.num_kv_heads));
+  const int first_row = int(index / stretches / uint(batch.num_kv_heads));
+  if (first_row >= kReduceRows) {
     return;
   }
-  const RowTile tile = row_tile(params, item, int(position.x) % batch.num_kv_heads);
+  const ScratchLayout layout = scratch_layout(&params);
+  const device float2* states = reinterpret_cast<const device float2*>(scratch + layout.states);
+  const device WorkItem* merges = use_work_list ? plan + params.work.max_items
+                                                : reinterpret_cast<const device WorkItem*>(scratch);
 
-  for (int row = int(position.y); row < tile.count; row += int(grid.y)) {
-    const int64_t first = tile.scratch_row(params, row);
-    const ScratchParts<VALUE_SIZE> parts = {
-        scratch_outputs + first * VALUE_SIZE, scratch_states + first, item.parts};
-    const Softmax sink =
-        sink_of(params.attention, use_sinks ? sinks : nullptr, tile.head(batch, row));
-    const int64_t target = tile.output_row(batch, row);
-    store_merged_row<NUM_THREADS>(
-        parts, sink, VALUE_SIZE, out + target * VALUE_SIZE, lse + target, simdgroup, lane);
+  for (int i = int(position.y); i < params.work.max_merges; i += int(grid.y)) {
+    const RowTile tile = row_tile(params, merges[i], kv_head);
+    if (tile.item.parts < 2) {
+      return;
+    }
+    for (int row = first_row; row < tile.count; row += kReduceRows) {
+      const int64_t first = tile.scratch_row(params, row);
+      const ScratchParts<VALUE_SIZE> parts = {
+          scratch + layout.outputs + first * VALUE_SIZE, states + first, tile.item.parts};
+      const Softmax sink =
+          sink_of(params.attention, use_sinks ? sinks : nullptr, tile.head(batch, row));
+      const int64_t target = tile.output_row(batch, row);
+      store_merged_stretch(
+          parts, sink, VALUE_SIZE, int(index % stretches), out + target * VALUE_SIZE,
+          use_lse ? lse + target : nullptr, int(lane));
+    }
   }
 }

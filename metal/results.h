@@ -3,6 +3,7 @@
 #pragma once
 
 #include "accumulator.h"
+#include "scratch.h"
 
 // How a threadgroup's simdgroups share a tile. They take different rows while there are any, and
 // those that are left over form a team with another, whose members take turns on the keys.
@@ -46,8 +47,7 @@ template <typename T>
 struct Destination {
   device T* out;
   device float* lse;
-  device float* scratch_outputs;
-  device float2* scratch_states;
+  device float* scratch;
   const device float* sinks;
 };
 
@@ -150,14 +150,16 @@ struct ResultWriter {
     const bool stores = team.member == 0 && lane_at(lane_index).pair == 0 && row < tile.count;
     if (is_split()) {
       if (stores) {
-        to.scratch_states[tile.scratch_row(params, row)] = float2(all.reference, all.sum);
+        device float* first_state = to.scratch + scratch_layout(&params).states;
+        reinterpret_cast<device float2*>(first_state)[tile.scratch_row(params, row)] =
+            float2(all.reference, all.sum);
       }
       return Finish{all.reference, 1.0f};
     }
     if (use_sinks) {
       all = merge(all, sink_of(params.attention, to.sinks, tile.head(batch, row)));
     }
-    if (stores) {
+    if (use_lse && stores) {
       to.lse[tile.output_row(batch, row)] = log_sum_exp(all);
     }
     return Finish{all.reference, normaliser(all)};
@@ -206,7 +208,7 @@ struct ResultWriter {
         const int dim = Own::Values::dim(dim_tile, place / kExchangedTiles);
         const int64_t element = row * (Own::Values::kTiles * kTileSize) + dim;
         if (is_split()) {
-          to.scratch_outputs[element] = total;
+          to.scratch[scratch_layout(&params).outputs + element] = total;
         } else {
           to.out[element] = T(total);
         }

@@ -5,17 +5,12 @@
 #include "common.h"
 #include "sequence.h"
 
-// Each thread takes a stretch of the sequences, and the first `threads` get any.
-struct Stretch {
-  Range sequences;
-  int threads;
-};
-
+// Each thread takes a stretch of the sequences.
 template <int NUM_THREADS>
-METAL_FUNC Stretch stretch_of(int num_sequences, int thread_index) {
-  const int length = max(ceil_div(num_sequences, NUM_THREADS), 1);
+METAL_FUNC Range stretch_of(int num_sequences, int thread_index) {
+  const int length = ceil_div(num_sequences, NUM_THREADS);
   const int begin = min(thread_index * length, num_sequences);
-  return Stretch{Range{begin, min(begin + length, num_sequences)}, ceil_div(num_sequences, length)};
+  return Range{begin, min(begin + length, num_sequences)};
 }
 
 template <typename T>
@@ -24,17 +19,19 @@ struct Sums {
   T all;
 };
 
-// All threads call this, each time with a fresh `shared` of one element per thread.
-template <typename T>
-METAL_FUNC Sums<T> sum_over_threads(
-    T own, threadgroup T* shared, Stretch stretch, int thread_index) {
-  shared[thread_index] = own;
+// All threads call this, each time with a fresh `shared` of one element per simdgroup.
+// `thread_index` counts lanes, simdgroup by simdgroup.
+template <int NUM_THREADS, typename T>
+METAL_FUNC Sums<T> sum_over_threads(T own, threadgroup T* shared, int thread_index) {
+  Sums<T> sums = {simd_prefix_exclusive_sum(own), T(0)};
+  if (thread_index % kSimdSize == kSimdSize - 1) {
+    shared[thread_index / kSimdSize] = sums.before + own;
+  }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  Sums<T> sums = {T(0), T(0)};
-  for (int i = 0; i < stretch.threads; ++i) {
-    const T value = shared[i];
-    sums.before += i < thread_index ? value : T(0);
-    sums.all += value;
+  UNROLL
+  for (int i = 0; i < NUM_THREADS / kSimdSize; ++i) {
+    sums.before += i < thread_index / kSimdSize ? shared[i] : T(0);
+    sums.all += shared[i];
   }
   return sums;
 }

@@ -20,12 +20,13 @@ template <int NUM_THREADS>
     const device int* cache_indirection [[buffer(4), function_constant(use_beams)]],
     device Sequence* sequences [[buffer(5)]],
     uint3 position [[threadgroup_position_in_grid]],
-    uint thread_index [[thread_index_in_threadgroup]]) {
-  threadgroup int shared_faults[NUM_THREADS];
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup int shared_faults[NUM_THREADS / kSimdSize];
 
   const constant BatchParams& batch = params.batch;
   const int s = int(position.x);
-  const int me = int(thread_index);
+  const int me = int(simdgroup * kSimdSize + lane);
   const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
   bool spoiled = false;
   for (int other = me; use_cu_seqlens && other < batch.num_sequences; other += NUM_THREADS) {
@@ -54,8 +55,7 @@ template <int NUM_THREADS>
     }
   }
 
-  const Stretch everyone = stretch_of<NUM_THREADS>(NUM_THREADS, me);
-  const int faults = sum_over_threads<int>(spoiled ? 1 : 0, shared_faults, everyone, me).all;
+  const int faults = sum_over_threads<NUM_THREADS, int>(spoiled ? 1 : 0, shared_faults, me).all;
   if (me == 0) {
     sequences[s] = faults > 0 ? Sequence{0, 0, kSpoiled} : sequence;
   }

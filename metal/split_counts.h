@@ -15,16 +15,22 @@ template <int NUM_THREADS>
     device int* splits [[buffer(5)]],
     uint thread_index [[thread_index_in_threadgroup]]) {
   threadgroup int64_t shared_units[NUM_THREADS];
-  const Stretch own = stretch_of<NUM_THREADS>(params.batch_size, int(thread_index));
+  const Range own = stretch_of<NUM_THREADS>(params.batch_size, int(thread_index));
 
   int64_t units = 0;
-  for (int s = own.sequences.begin; s < own.sequences.end; ++s) {
+  for (int s = own.begin; s < own.end; ++s) {
     units += total_units(varlen_workload(&params, q, k, k_new, leftpad, s));
   }
-  units = sum_over_threads<int64_t>(units, shared_units, own, int(thread_index)).all;
+  // No simdgroup function takes 64 bits.
+  shared_units[thread_index] = units;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  units = 0;
+  for (int i = 0; i < NUM_THREADS; ++i) {
+    units += shared_units[i];
+  }
 
   const int share = units_per_core(float(units), params.heads, params.num_cores);
-  for (int s = own.sequences.begin; s < own.sequences.end; ++s) {
+  for (int s = own.begin; s < own.end; ++s) {
     const Workload work = varlen_workload(&params, q, k, k_new, leftpad, s);
     splits[s] = count_parts(work, share, params.max_splits);
   }

@@ -129,14 +129,66 @@ def test_more_sequences_than_planner_threads(backend):
     check(random_problem(lengths, [n % 2 for n in range(1, 302)], heads=1, kv_heads=1))
 
 
-def test_an_even_batch_fills_the_device_once(kernel_backend):
-    threadgroups = parts_by_sequence([10**5] * 8, kv_heads=1)[0][0] * 8
-    # At least two fit a core. The rule leaves a tenth of them idle, and rounding some more.
-    assert 1.75 <= threadgroups / _ext.core_count() <= 8
-    for sequences, kv_heads in [(2, 2), (4, 4), (64, 8)]:
-        parts, _ = parts_by_sequence([10**5] * sequences, kv_heads)
-        ideal = -(-threadgroups // (sequences * kv_heads))
-        assert parts == [pytest.approx(ideal, rel=0.15, abs=1)] * sequences
+def items_at_once(kv_heads):
+    """A lone sequence gets a part for each."""
+    return parts_by_sequence([10**6], kv_heads)[0][0]
+
+
+def test_a_long_sequence_fills_the_device_once(kernel_backend):
+    threadgroups = 4 * items_at_once(kv_heads=4)
+    # At least two fit a core.
+    assert 2 * _ext.core_count() - 4 <= threadgroups <= 8 * _ext.core_count()
+    assert items_at_once(kv_heads=8) == pytest.approx(threadgroups / 8, abs=1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_cores_run_out_of_work_together(kernel_backend, seed):
+    cores = items_at_once(kv_heads=4)
+    rng = np.random.default_rng(seed)
+    count = int(cores * [0.37, 0.6, 1.2][seed % 3])
+    lengths = rng.integers(2**12, 2**15, count) if seed < 3 else np.full(count, 2**15)
+    ends = np.zeros(cores)
+    for length, parts in zip(lengths, parts_by_sequence(lengths.tolist(), 4)[0], strict=True):
+        for _ in range(parts):
+            ends[ends.argmin()] += length / parts
+    # A second wave of whole parts would take up to twice the mean.
+    assert ends.max() < 1.25 * ends.mean()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_work_list_holds_each_part_once(kernel_backend, seed):
+    rng = np.random.default_rng(seed)
+    count = int(rng.choice([3, 20, 150, 400]))
+    # Lengths that fall off steadily get the most parts.
+    falling = 2**20 * rng.uniform(0.7, 0.99) ** np.arange(count)
+    lengths = (falling if seed % 2 else 2**18 * rng.random(count) ** 3).astype(np.int32)
+    queries = rng.choice([0, 1, 1, 1, 70], count) if seed % 3 == 0 else np.ones(count, int)
+    queries[0] = 1
+    plan = mp.plan_attention(
+        mx.zeros((int(queries.sum()), 2, 64)),
+        mx.zeros((count, 2, 2**20, 64)),
+        None,
+        mx.array(lengths),
+        cu_seqlens_q=offsets(queries) if seed % 3 == 0 else None,
+    )
+    live = [tuple(item) for item in plan.work.tolist() if item[5]]
+    tiles = list(dict.fromkeys((s, row, parts, slot) for s, _, _, row, _, parts, slot, _ in live))
+    assert {s for s, *_ in tiles} == set(np.flatnonzero(queries))
+    split = [tile for tile in tiles if tile[2] > 1]
+    items = [(s, row, part) for s, row, parts, _ in tiles for part in range(parts)]
+    merges = [(s, row, 0) for s, row, *_ in split]
+    assert [(s, row, part) for s, _, _, row, part, *_ in live] == items + merges
+    slots = [slot + part for *_, parts, slot in split for part in range(parts)]
+    assert slots == list(range(len(slots)))
+
+
+@pytest.mark.parametrize("count", [40, 70], ids=["unlisted", "listed"])
+def test_parts_that_wait_for_a_core_give_the_right_result(kernel_backend, count):
+    lengths = [1] * (count - 7) + [1100] * 7
+    problem = random_problem(lengths, heads=8, kv_heads=8)
+    unplanned = attend(problem)
+    problem.compare(*unplanned)
+    assert all(map(same_bits, unplanned, attend(problem, plan=plan_for(problem))))
 
 
 def test_only_long_sequences_are_split(kernel_backend):

@@ -42,17 +42,17 @@ Cubin compile_cuda(const Kernel& kernel, uint32_t slots_by_value, int architectu
   source += cuda_source(kernel.header);
 
   nvrtcProgram program = nullptr;
-  check(nvrtcCreateProgram(&program, source.c_str(), kernel.header.c_str(), 0, nullptr, nullptr));
+  check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
       &program, nvrtcDestroyProgram);
 
-  const std::string name = kernel.function + "<" + kernel.template_arguments + ">";
+  const std::string name = kernel.template_id();
   check(nvrtcAddNameExpression(program, name.c_str()));
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
   const char* options[] = {"-std=c++17", "-default-device", target.c_str()};
   if (nvrtcCompileProgram(program, std::size(options), options) != NVRTC_SUCCESS) {
     throw std::runtime_error(
-        "[mlx_paged] Cannot compile " + kernel.host_name + ":\n" + compile_log(program));
+        "[mlx_paged] Cannot compile " + kernel.host_name() + ":\n" + compile_log(program));
   }
 
   const char* entry = nullptr;

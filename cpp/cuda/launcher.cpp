@@ -4,7 +4,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <tuple>
+#include <unordered_map>
 
 #include "cuda/compiler.h"
 #include "cuda/memory.h"
@@ -40,10 +40,13 @@ bool travels_by_value(const Binding& binding) {
 class CudaLauncher final : public Launcher {
  public:
   DeviceInfo device_info(mx::Stream stream) override {
-    CUdevice device = 0;
-    check(cuDeviceGet(&device, mx::cu::device(stream.device).cuda_device()));
-    int cores = 0;
-    check(cuDeviceGetAttribute(&cores, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device));
+    const std::lock_guard lock(mutex_);
+    int& cores = cores_[stream.device.index];
+    if (cores == 0) {
+      CUdevice device = 0;
+      check(cuDeviceGet(&device, mx::cu::device(stream.device).cuda_device()));
+      check(cuDeviceGetAttribute(&cores, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device));
+    }
     return {Vendor::nvidia, cores};
   }
 
@@ -94,14 +97,12 @@ class CudaLauncher final : public Launcher {
  private:
   CUfunction function_for(const Kernel& kernel, uint32_t by_value, mx::Stream stream) {
     mx::cu::Device& device = mx::cu::device(stream.device);
-    std::tuple key(
-        device.cuda_device(), by_value, kernel.resident, kernel.reads_once, kernel.pipeline_name());
     const std::lock_guard lock(mutex_);
-    auto found = functions_.find(key);
-    if (found == functions_.end()) {
-      found = functions_.emplace(std::move(key), load(kernel, by_value, device)).first;
+    CUfunction& function = functions_[kernel][{device.cuda_device(), by_value}];
+    if (function == nullptr) {
+      function = load(kernel, by_value, device);
     }
-    return found->second;
+    return function;
   }
 
   static CUfunction load(const Kernel& kernel, uint32_t by_value, mx::cu::Device& device) {
@@ -122,7 +123,9 @@ class CudaLauncher final : public Launcher {
   }
 
   std::mutex mutex_;
-  std::map<std::tuple<int, uint32_t, int, bool, std::string>, CUfunction> functions_;
+  std::map<int, int> cores_; // by device
+  // By kernel, and then by device and the slots that travel by value.
+  std::unordered_map<Kernel, std::map<std::pair<int, uint32_t>, CUfunction>> functions_;
 };
 
 } // namespace

@@ -217,11 +217,12 @@ METAL_FUNC int simd_sum(int x) {
   return __reduce_add_sync(~0u, x);
 }
 
-METAL_FUNC int simd_prefix_exclusive_sum(int x) {
-  int before = 0;
+template <typename T>
+METAL_FUNC T simd_prefix_exclusive_sum(T x) {
+  T before = 0;
   UNROLL
   for (ushort mask = 1; mask < 32; mask *= 2) {
-    const int other = simd_shuffle_xor(x, mask);
+    const T other = simd_shuffle_xor(x, mask);
     before += msl::thread_index_in_simdgroup() & mask ? other : 0;
     x += other;
   }

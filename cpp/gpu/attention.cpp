@@ -1,16 +1,17 @@
 #include <algorithm>
+#include <bit>
 
 #include "gpu/features.h"
+#include "metal/scratch.h"
+#include "metal/sequence.h"
 
 namespace mlx_paged::gpu {
 namespace {
 
-// More rows than this take turns on a reduce's threadgroups, most of which find no work.
-constexpr int kReduceRows = 16;
-
-std::string grid_suffix(int threads, int partition_size) {
-  return "_nt" + to_source(threads) + "_nsl32_ps" + to_source(partition_size);
-}
+// Most of a reduce's threadgroups find no work, so it gets only as many as start at once.
+constexpr int kReducesPerCore = 8;
+// Enough for the few parts of most merges.
+constexpr int kFewestPartGroups = 4;
 
 Kernel attention_kernel(
     const AttentionParams& params,
@@ -18,46 +19,75 @@ Kernel attention_kernel(
     const PlanLayout& layout,
     int partition_size,
     int fma_rows,
+    bool has_lse,
     int threads) {
   const mx::Dtype type = arrays.q.dtype();
   const int size = params.block_size;
   const int block_size = arrays.block_tables && (size == 8 || size == 16 || size == 32) ? size : 0;
-  std::vector<FunctionConstant> constants = attention_features(params, arrays);
+  FunctionConstants constants = attention_features(params, arrays);
   constants.insert(
       constants.end(), {{kUsePartitioning, layout.params.work.max_merges > 0},
                         {kUseWorkList, bool(layout.has_list)},
                         {kUseSinks, arrays.sinks.has_value()},
+                        {kUseLse, has_lse},
                         {kValueLoadBytes, load_bytes(arrays.v_cache, params.v)},
                         {kUseValueQuads, has_value_quads(arrays, params)},
                         {kUseValueScales, arrays.v_scales.has_value()}});
   return {
       "attention.h",
       "paged_attention",
-      template_arguments(
-          type, params.head_dim, params.value_dim, block_size, threads, partition_size,
-          layout.row_tiles, params.format, fma_rows),
-      "paged_attention_" + to_source(type) + "_hs" + to_source(params.head_dim) + "_bs" +
-          to_source(block_size) + grid_suffix(threads, partition_size) + "_vs" +
-          to_source(params.value_dim) + "_rt" + to_source(layout.row_tiles) + "_kv" +
-          to_source(params.format) + "_fma" + to_source(fma_rows),
-      std::move(constants),
+      {type,
+       {"hs", params.head_dim},
+       {"bs", block_size},
+       {"nt", threads},
+       {"nsl32_ps", partition_size},
+       {"vs", params.value_dim},
+       {"rt", layout.row_tiles},
+       {"kv", params.format},
+       {"fma", fma_rows}},
+      constants,
       threads};
 }
 
-Kernel reduce_kernel(
-    const AttentionArrays& arrays, bool has_list, int value_dim, int partition_size, int threads) {
-  const mx::Dtype type = arrays.q.dtype();
-  return {
-      "reduce.h",
-      "paged_attention_v2_reduce",
-      template_arguments(type, value_dim, threads, partition_size),
-      "paged_attention_v2_reduce_" + to_source(type) + "_hs" + to_source(value_dim) +
-          grid_suffix(threads, partition_size),
-      {{kUsePartitioning, true},
-       {kUseWorkList, has_list},
-       {kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
-       {kUseSinks, arrays.sinks.has_value()}},
-      threads};
+// So that the parts of an even batch are one batch of loads.
+int count_part_groups(const WorkParams& work) {
+  const int tiles = work.max_items - (work.max_slots - work.max_merges);
+  const int parts = work.items_at_once > 0 ? int(work.items_at_once) / tiles : work.max_splits;
+  return std::clamp<int>(
+      std::bit_ceil<unsigned>(ceil_div(parts, kPartsPerBatch)), kFewestPartGroups, kSimdSize);
+}
+
+void reduce(
+    Queue& queue,
+    const TiledAttentionParams& params,
+    int partition_size,
+    const std::optional<mx::array>& items,
+    const mx::array& scratch,
+    const AttentionArrays& arrays,
+    const mx::array& out,
+    const std::optional<mx::array>& lse) {
+  const int value_dim = params.attention.value_dim;
+  const int groups = count_part_groups(params.work);
+  const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
+    return Kernel{
+        "reduce.h",
+        "paged_attention_v2_reduce",
+        {out.dtype(), {"hs", value_dim}, {"nt", threads}, {"nsl32_ps", partition_size}},
+        {{kUseWorkList, items.has_value()},
+         {kPartGroups, groups},
+         {kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
+         {kUseSinks, arrays.sinks.has_value()},
+         {kUseLse, lse.has_value()}},
+        threads};
+  });
+  const int rows =
+      params.attention.batch.num_kv_heads * std::min<int>(params.work.scratch_rows, kReduceRows);
+  const int stretches = ceil_div(value_dim, kSimdSize / groups * kDimsPerLane);
+  const int per_merge = ceil_div(rows * stretches, kernel.threads / kSimdSize);
+  const int merges_at_once = std::max(queue.device_info().cores * kReducesPerCore / per_merge, 1);
+  queue.launch(
+      kernel, params, Buffers().read(items).read(scratch).read(arrays.sinks).write(out).write(lse),
+      per_merge, std::min(params.work.max_merges, merges_at_once));
 }
 
 } // namespace
@@ -70,7 +100,7 @@ void attend(
     const std::optional<PlanLayout>& plan,
     Access cache_access,
     const mx::array& out,
-    const mx::array& lse) {
+    const std::optional<mx::array>& lse) {
   const BatchParams& batch = params.batch;
   const bool is_ragged = arrays.cu_seqlens_q.has_value();
   const int partition_size = splitting.in_partitions ? kPartitionSize : 0;
@@ -89,8 +119,8 @@ void attend(
                           : lay_out_plan(
                                 batch, is_ragged, splitting, tiles, device.cores, params.value_dim,
                                 batch.capacity, /*is_reused=*/false);
-    Kernel candidate =
-        attention_kernel(params, arrays, layout, partition_size, tiles.fma_rows, threads);
+    Kernel candidate = attention_kernel(
+        params, arrays, layout, partition_size, tiles.fma_rows, lse.has_value(), threads);
     candidate.resident = layout.row_tiles == tiles.row_tiles ? tiles.resident : 1;
     candidate.reads_once = int64_t(batch.num_queries) * batch.group <=
                            int64_t(batch.num_sequences) * tile_rows(1, layout.row_tiles);
@@ -99,8 +129,6 @@ void attend(
 
   const WorkParams& work = layout.params.work;
   std::optional<mx::array> items;
-  std::optional<mx::array> scratch_outputs;
-  std::optional<mx::array> scratch_states;
   if (layout.has_list) {
     items = follows_plan ? *arrays.plan_items : queue.scratch(layout.list_shape(), mx::int32);
     if (!follows_plan) {
@@ -108,13 +136,14 @@ void attend(
           queue, layout, arrays.context_lens, arrays.cu_seqlens_q, arrays.split_wishes, *items);
     }
   }
+  const TiledAttentionParams tiled{params, work};
+  std::optional<mx::array> scratch;
   if (work.max_merges > 0) {
-    const int rows = batch.num_kv_heads * work.scratch_rows;
-    scratch_outputs = queue.scratch({work.max_split_items, rows, params.value_dim}, mx::float32);
-    scratch_states = queue.scratch({work.max_split_items, rows, 2}, mx::float32);
+    // In rows, since a shape's axes have 32 bits.
+    constexpr int kRow = 256;
+    scratch = queue.scratch({int(scratch_layout(&tiled).size / kRow + 1), kRow}, mx::float32);
   }
 
-  const TiledAttentionParams tiled{params, work};
   queue.launch(
       kernel, tiled,
       Buffers()
@@ -130,29 +159,14 @@ void attend(
           .read(items)
           .write(out)
           .write(lse)
-          .write(scratch_outputs)
-          .write(scratch_states)
+          .write(scratch)
           .cache(arrays.k_scales, cache_access)
           .cache(arrays.v_scales, cache_access)
           .read(arrays.cache_indirection),
       int64_t(work.max_items) * batch.num_kv_heads);
 
-  if (work.max_merges > 0) {
-    const Kernel reduce = queue.fit(kDefaultThreads, [&](int threads) {
-      return reduce_kernel(arrays, layout.has_list, params.value_dim, partition_size, threads);
-    });
-    queue.launch(
-        reduce, tiled,
-        Buffers()
-            .read(arrays.context_lens)
-            .read(items)
-            .read(scratch_outputs)
-            .read(scratch_states)
-            .read(arrays.sinks)
-            .write(out)
-            .write(lse)
-            .read(arrays.cu_seqlens_q),
-        int64_t(work.max_merges) * batch.num_kv_heads, std::min(work.scratch_rows, kReduceRows));
+  if (scratch) {
+    reduce(queue, tiled, partition_size, items, *scratch, arrays, out, lse);
   }
 }
 
@@ -163,7 +177,9 @@ void merge_states(
     const mx::array& out,
     const mx::array& lse) {
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
-    return simple_kernel("merge.h", "merge_attention_states", threads, {}, out.dtype());
+    return simple_kernel(
+        "merge.h", "merge_attention_states", threads, {{kPartGroups, kFewestPartGroups}},
+        out.dtype());
   });
   queue.launch(
       kernel, params,

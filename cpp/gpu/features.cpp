@@ -35,8 +35,7 @@ bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& param
          params.cyclic_window == 0 && !arrays.cache_indirection;
 }
 
-std::vector<FunctionConstant> attention_features(
-    const AttentionParams& params, const AttentionArrays& arrays) {
+FunctionConstants attention_features(const AttentionParams& params, const AttentionArrays& arrays) {
   return {
       {kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
       {kUseAlibi, arrays.alibi_slopes.has_value()},

@@ -12,7 +12,6 @@ int load_bytes(const mx::array& cache, const CacheLayout& at);
 bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& params);
 
 // Those of addressing, score rules, queries and keys.
-std::vector<FunctionConstant> attention_features(
-    const AttentionParams& params, const AttentionArrays& arrays);
+FunctionConstants attention_features(const AttentionParams& params, const AttentionArrays& arrays);
 
 } // namespace mlx_paged::gpu

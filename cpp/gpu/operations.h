@@ -33,7 +33,7 @@ void attend(
     const std::optional<PlanLayout>& plan,
     Access cache_access,
     const mx::array& out,
-    const mx::array& lse);
+    const std::optional<mx::array>& lse);
 
 // Of `arrays`, it uses nothing that concerns values, sinks or splits.
 void sum_masses(

@@ -1,6 +1,7 @@
 #include "gpu/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "metal/sequence.h"
@@ -12,6 +13,9 @@ namespace {
 constexpr int kMaxSplits = 256;
 // Up to this many units of keys, the reduce would take longer than splitting saves.
 constexpr int kUnsplitUnits = 4;
+// Of a fair share, for the last items. Scratch and merging grow with the rows, so those get fewer.
+constexpr float kLeastShare = 1.0f / 8;
+constexpr float kLeastShareOfManyRows = 1.0f / 2;
 // Wishes are clamped to this much scratch.
 constexpr int64_t kWishScratchBytes = 64 << 20;
 
@@ -62,12 +66,15 @@ PlanLayout lay_out_plan(
         {max_splits, splitting.per_sequence ? kMaxSplits : std::min(splitting.wish, kMaxSplits),
          kWishScratchBytes / std::max<int64_t>(bytes_per_split, 1)});
   } else if (!splitting.in_partitions) {
-    // Each extra item stands for a whole share of the work, and there are only so many shares.
-    work.threadgroups = cores * tiles.resident;
-    max_extra_items = work.threadgroups / batch.num_kv_heads;
+    work.items_at_once = float(cores * tiles.resident) / float(batch.num_kv_heads);
+    work.least_share = batch.num_sequences == 1           ? 1
+                       : work.scratch_rows <= kReduceRows ? kLeastShare
+                                                          : kLeastShareOfManyRows;
+    // Each extra item stands for a whole share. Those of the work left add up to a logarithm.
+    max_extra_items = int64_t(work.items_at_once * (1 - std::log(work.least_share)));
     max_splits = max_splits <= kUnsplitUnits
                      ? 1
-                     : std::min<int64_t>({max_splits, kMaxSplits, max_extra_items + 1});
+                     : std::min<int64_t>({max_splits, kMaxSplits, int64_t(work.items_at_once) + 1});
   }
   work.max_splits = int(std::max<int64_t>(max_splits, 1));
 
@@ -77,7 +84,7 @@ PlanLayout lay_out_plan(
   }
   work.max_items = int(num_tiles + extra_items);
   work.max_merges = int(std::min(num_tiles, extra_items));
-  work.max_split_items = int(work.max_merges + extra_items);
+  work.max_slots = int(work.max_merges + extra_items);
   const bool is_uneven = batch.num_sequences > 1 && (has_cu_seqlens || work.max_splits > 1);
   const bool plans_itself = !is_reused && batch.num_sequences <= kMaxUnlistedSequences;
   const bool has_list = (is_uneven && !plans_itself) || splitting.per_sequence;

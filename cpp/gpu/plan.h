@@ -18,7 +18,7 @@ struct Splitting {
 };
 
 // All that the host knows of a plan. It never reads the items.
-// Its members are all ints, so that Python can hold it as numbers.
+// Its members all have 32 bits, so that Python can hold it as numbers.
 struct PlanLayout {
   PlanParams params;
   int row_tiles;

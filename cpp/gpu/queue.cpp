@@ -7,19 +7,6 @@
 
 namespace mlx_paged::gpu {
 
-const char* metal_type(mx::Dtype type) {
-  switch (type) {
-    case mx::float32:
-      return "float";
-    case mx::float16:
-      return "half";
-    case mx::bfloat16:
-      return "bfloat";
-    default:
-      throw std::logic_error("[mlx_paged] No kernel takes this type.");
-  }
-}
-
 Buffers& Buffers::add(const std::optional<mx::array>& array, Access access) {
   if (array) {
     bindings_.push_back({next_slot_, *array, access});
@@ -53,7 +40,7 @@ mx::array Queue::scratch(mx::Shape shape, mx::Dtype type) {
 }
 
 void Queue::launch_bytes(
-    Kernel kernel,
+    const Kernel& kernel,
     std::span<const std::byte> params,
     std::vector<Binding> buffers,
     int64_t x,
@@ -65,7 +52,7 @@ void Queue::launch_bytes(
   if (x * kernel.threads > std::numeric_limits<uint32_t>::max() ||
       y > std::numeric_limits<uint16_t>::max()) {
     throw std::invalid_argument(
-        "[mlx_paged] The batch is too large for one launch of " + kernel.host_name + ".");
+        "[mlx_paged] The batch is too large for one launch of " + kernel.host_name() + ".");
   }
   for (Binding& binding : buffers) {
     // An empty array has no buffer, and Metal wants one in every slot that a kernel declares.
@@ -75,11 +62,10 @@ void Queue::launch_bytes(
   }
   if (environment::flag("MLX_PAGED_LOG")) {
     std::fprintf(
-        stderr, "[mlx_paged] %s = %s<%s>, grid %d x %d, %d threads\n", kernel.host_name.c_str(),
-        kernel.function.c_str(), kernel.template_arguments.c_str(), int(x), int(y), kernel.threads);
+        stderr, "[mlx_paged] %s = %s, grid %d x %d, %d threads\n", kernel.host_name().c_str(),
+        kernel.template_id().c_str(), int(x), int(y), kernel.threads);
   }
-  launcher_.launch(
-      {std::move(kernel), params, std::move(buffers), {uint32_t(x), uint32_t(y), 1}}, stream_);
+  launcher_.launch({kernel, params, std::move(buffers), {uint32_t(x), uint32_t(y), 1}}, stream_);
 }
 
 } // namespace mlx_paged::gpu

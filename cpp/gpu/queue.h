@@ -14,36 +14,15 @@ namespace mlx_paged::gpu {
 inline constexpr int kDefaultThreads = 128;
 inline constexpr int kSimdSize = 32;
 
-const char* metal_type(mx::Dtype type);
-
-inline std::string to_source(int value) {
-  return std::to_string(value);
-}
-
-inline std::string to_source(mx::Dtype type) {
-  return metal_type(type);
-}
-
-template <typename First, typename... Rest>
-std::string template_arguments(First first, Rest... rest) {
-  return (to_source(first) + ... + (", " + to_source(rest)));
-}
-
 // A kernel whose template takes the thread count, after any other arguments.
 template <typename... Variant>
 Kernel simple_kernel(
-    const char* header,
-    const std::string& function,
+    std::string_view header,
+    std::string_view function,
     int threads,
-    std::vector<FunctionConstant> constants,
+    const FunctionConstants& constants,
     Variant... variant) {
-  return {
-      header,
-      function,
-      template_arguments(variant..., threads),
-      (function + ... + ("_" + to_source(variant))) + "_nt" + to_source(threads),
-      std::move(constants),
-      threads};
+  return {header, function, {variant..., {"nt", threads}}, constants, threads};
 }
 
 // Assigns buffer slots in the order of the kernel's signature.
@@ -86,16 +65,17 @@ class Queue {
       }
       if (threads <= kSimdSize) {
         throw std::runtime_error(
-            "[mlx_paged] " + kernel.host_name + " needs " + to_source(threads) +
-            " threads, but this GPU can run only " + to_source(limit) + ".");
+            "[mlx_paged] " + kernel.host_name() + " needs " + std::to_string(threads) +
+            " threads, but this GPU can run only " + std::to_string(limit) + ".");
       }
     }
   }
 
   // Does nothing for an empty grid.
   template <typename Params>
-  void launch(Kernel kernel, const Params& params, Buffers& buffers, int64_t x, int64_t y = 1) {
-    launch_bytes(std::move(kernel), std::as_bytes(std::span(&params, 1)), buffers.take(), x, y);
+  void launch(
+      const Kernel& kernel, const Params& params, Buffers& buffers, int64_t x, int64_t y = 1) {
+    launch_bytes(kernel, std::as_bytes(std::span(&params, 1)), buffers.take(), x, y);
   }
 
   // Uninitialised memory that lives until the launches of this operation have run.
@@ -103,7 +83,7 @@ class Queue {
 
  private:
   void launch_bytes(
-      Kernel kernel,
+      const Kernel& kernel,
       std::span<const std::byte> params,
       std::vector<Binding> buffers,
       int64_t x,

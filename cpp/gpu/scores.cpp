@@ -47,7 +47,7 @@ void sum_masses(
 
   const int steps =
       held_key_steps(queue.device_info().vendor, int(arrays.q.itemsize()), attention.head_dim);
-  std::vector<FunctionConstant> constants = attention_features(attention, arrays);
+  FunctionConstants constants = attention_features(attention, arrays);
   constants.emplace_back(kUseValueScales, false);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(

@@ -1,5 +1,8 @@
 // Runs launches on Metal, through MLX's library cache and command encoder.
 
+#include <mutex>
+#include <unordered_map>
+
 #include "gpu/launch.h"
 #include "gpu/sources.h"
 #include "metal/core_count.h"
@@ -8,10 +11,10 @@
 namespace mlx_paged::gpu {
 namespace {
 
-MTL::ComputePipelineState* pipeline_for(const Kernel& kernel, mx::Stream stream) {
+MTL::ComputePipelineState* compile(const Kernel& kernel, mx::Stream stream) {
   mx::metal::Device& device = mx::metal::device(stream.device);
   // Libraries share one cache with MLX and other extensions.
-  MTL::Library* library = device.get_library("mlx_paged_" + kernel.host_name, [&kernel] {
+  MTL::Library* library = device.get_library("mlx_paged_" + kernel.host_name(), [&kernel] {
     return std::string(metal_source(kernel.header)) + kernel.instantiation();
   });
 
@@ -21,7 +24,7 @@ MTL::ComputePipelineState* pipeline_for(const Kernel& kernel, mx::Stream stream)
     const MTL::DataType type = constant.is_bool ? MTL::DataTypeBool : MTL::DataTypeInt;
     constants.emplace_back(&constant.value, type, constant.index);
   }
-  return device.get_kernel(kernel.host_name, library, kernel.pipeline_name(), constants);
+  return device.get_kernel(kernel.host_name(), library, kernel.pipeline_name(), constants);
 }
 
 class MetalLauncher final : public Launcher {
@@ -54,6 +57,20 @@ class MetalLauncher final : public Launcher {
   void keep_alive(const mx::array& scratch, mx::Stream stream) override {
     mx::metal::get_command_encoder(stream).add_temporary(scratch);
   }
+
+ private:
+  // MLX owns the pipelines, but finds them only by names that are slow to make.
+  MTL::ComputePipelineState* pipeline_for(const Kernel& kernel, mx::Stream stream) {
+    const std::lock_guard lock(mutex_);
+    MTL::ComputePipelineState*& pipeline = pipelines_[kernel];
+    if (pipeline == nullptr) {
+      pipeline = compile(kernel, stream);
+    }
+    return pipeline;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<Kernel, MTL::ComputePipelineState*> pipelines_;
 };
 
 } // namespace

@@ -161,7 +161,7 @@ void attend_on_gpu(
       settings.plan && fits(*settings.plan, params.batch, in.cu_seqlens_q.has_value());
   gpu::attend(
       queue, params, in, settings.splitting, has_plan ? settings.plan : std::nullopt,
-      settings.cache_access(), out, lse ? *lse : queue.scratch(lse_shape(in.q), mx::float32));
+      settings.cache_access(), out, lse);
 }
 
 std::function<void()> attention_task(

@@ -27,11 +27,11 @@ void simulate(
     const Arrays& outputs,
     std::array<uint32_t, 3> grid,
     int threads) {
-  const gpu::Kernel kernel = {"", function, template_arguments, function, {}, threads};
+  gpu::Kernel kernel = {.function = function, .threads = threads};
   const std::span param_bytes(static_cast<const std::byte*>(params.data()), params.size());
   gpu::Launch launch = {kernel, param_bytes, {}, grid};
   for (const auto& [index, value] : constants) {
-    std::visit([&, i = index](auto v) { launch.kernel.constants.emplace_back(i, v); }, value);
+    std::visit([&, i = index](auto v) { kernel.constants.emplace_back(i, v); }, value);
   }
   nb::gil_scoped_release release;
   auto bind = [&](const Arrays& arrays, gpu::Access access) {
@@ -42,7 +42,9 @@ void simulate(
   };
   bind(inputs, gpu::Access::read);
   bind(outputs, gpu::Access::write);
-  simulator::simulate(source, launch, mx::default_stream(mx::Device::cpu));
+  simulator::simulate(
+      source + gpu::instantiation(function, function, template_arguments), launch,
+      mx::default_stream(mx::Device::cpu));
 }
 
 } // namespace

@@ -28,14 +28,14 @@ int max_threads() {
       kMaxThreads);
 }
 
-const Library& library_of(std::string_view source, const gpu::Kernel& kernel) {
+const Library& library_of(const std::string& source) {
   const bool checked = !environment::flag("MLX_PAGED_SIMULATE_UNCHECKED");
-  return Library::get(std::string(source) + kernel.instantiation(), checked);
+  return Library::get(source, checked);
 }
 
 template <typename... Parts>
 [[noreturn]] void fail(const gpu::Kernel& kernel, const Parts&... parts) {
-  throw std::runtime_error(text("[simulator] ", kernel.host_name, ": ", parts...));
+  throw std::runtime_error(text("[simulator] ", kernel.host_name(), ": ", parts...));
 }
 
 // What Metal would refuse, or silently skip.
@@ -97,7 +97,8 @@ class SimulatorLauncher final : public gpu::Launcher {
   int thread_limit(const gpu::Kernel&, mx::Stream) override { return max_threads(); }
 
   void launch(const gpu::Launch& launch, mx::Stream stream) override {
-    simulate(gpu::simulator_source(launch.kernel.header), launch, stream);
+    const std::string source(gpu::simulator_source(launch.kernel.header));
+    simulate(source + launch.kernel.instantiation(), launch, stream);
   }
 
   // Every launch so far has run already.
@@ -106,10 +107,10 @@ class SimulatorLauncher final : public gpu::Launcher {
 
 } // namespace
 
-void simulate(std::string_view source, const gpu::Launch& launch, mx::Stream stream) {
+void simulate(const std::string& source, const gpu::Launch& launch, mx::Stream stream) {
   validate(launch);
   const gpu::Kernel& kernel = launch.kernel;
-  const Library& library = library_of(source, kernel);
+  const Library& library = library_of(source);
   mx::synchronize(stream);
   const Staging staging(launch);
   Memory memory(

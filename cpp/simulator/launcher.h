@@ -1,13 +1,13 @@
 #pragma once
 
-#include <string_view>
+#include <string>
 
 #include "gpu/launch.h"
 
 namespace mlx_paged::simulator {
 
-// Runs a launch of a kernel that the translated `source` defines, after all the work that the CPU
+// Runs a launch of a kernel that the translated `source` instantiates, after all that the CPU
 // stream already has. Returns when it has run, and throws std::runtime_error on a fault.
-void simulate(std::string_view source, const gpu::Launch& launch, mx::Stream stream);
+void simulate(const std::string& source, const gpu::Launch& launch, mx::Stream stream);
 
 } // namespace mlx_paged::simulator
