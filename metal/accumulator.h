@@ -77,9 +77,17 @@ struct Accumulator {
       const thread Values& values,
       int step,
       Lane lane) thread {
-    // Values are asked for as soon as there are registers, so that their waits overlap.
-    const Slice<Format> first_values = values.load(params, 0, lane);
+    // Few values wait for memory together with the keys. More take the keys' registers after them,
+    // and still all at once: memory is slower to give a row in two halves.
+    constexpr bool kAreFew = Values::kTiles <= kSliceTiles;
+    Slice<Format> first_values;
+    if (kAreFew) {
+      first_values = values.load(params, 0, lane);
+    }
     Scores scores = products.multiply_keys(params, keys, lane);
+    if (!kAreFew) {
+      first_values = values.load(params, 0, lane);
+    }
     const Slice<Format> second_values = values.load(params, kSliceTiles, lane);
     if (simd_any(apply_rules(params, keys, scores, step, lane))) {
       raise_references(keys, scores);

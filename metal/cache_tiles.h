@@ -38,6 +38,7 @@ METAL_FUNC Run<Stored, N> load_dims(
   // Where the two terms' offsets add up, a row's loads share one address and differ by constants.
   const bool adds_up = layout.pack == 0 || N % layout.pack == 0;
   const device Stored* own = adds_up ? row + layout.offset(lane_dim) : row;
+  own = bytes == 16 ? as_base(own) : own;
   const int first = adds_up ? dim : lane_dim + dim;
   Run<Stored, N> run;
   UNROLL

@@ -14,13 +14,20 @@ METAL_FUNC WorkItem even_item(const constant TiledAttentionParams& params, int i
   return plan.item(params.work.tile_rows, index - sequence * tiles, 0, 0);
 }
 
+// The trip count is constant, so that the loop unrolls and its arrays stay in registers.
+#define FOR_OWN_SEQUENCES(i)             \
+  UNROLL                                 \
+  for (int i = 0; i < kMostPerLane; ++i) \
+    if (i < per_lane)
+
 // The planner's work, for a batch that is small enough to deal to a simdgroup's lanes.
 // All lanes call each function.
 struct SmallPlan {
-  STATIC_CONST int kPerLane = kMaxUnlistedSequences / kSimdSize;
+  STATIC_CONST int kMostPerLane = kMaxUnlistedSequences / kSimdSize;
 
-  SequencePlan plans[kPerLane]; // without tiles past the batch
-  int items_before;             // those of earlier lanes
+  int per_lane;
+  SequencePlan plans[kMostPerLane]; // without tiles past the batch
+  int items_before;                 // those of earlier lanes
   bool is_malformed;
 
   METAL_FUNC void make(
@@ -30,36 +37,45 @@ struct SmallPlan {
       int lane) thread {
     const constant BatchParams& batch = params.attention.batch;
     const constant WorkParams& work = params.work;
-    Demand demands[kPerLane];
+    const int last = batch.num_sequences - 1;
+    per_lane = ceil_div_by_power_of_two(batch.num_sequences, kSimdSize);
+    // Loaded apart from the branches below, so that they wait for memory together.
+    int lengths[kMostPerLane];
+    UNROLL
+    for (int i = 0; i < kMostPerLane; ++i) {
+      lengths[i] = context_lens[int64_t(min(lane * per_lane + i, last)) * batch.lens_stride];
+    }
+
+    Demand demands[kMostPerLane];
     float units = 0.0f;
     bool valid = true;
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
-      const int s = min(lane * kPerLane + i, batch.num_sequences - 1);
+    FOR_OWN_SEQUENCES(i) {
+      const int s = min(lane * per_lane + i, last);
       valid = (!use_cu_seqlens || offsets.are_valid(batch, s)) && valid;
-      const int queries = valid && s == lane * kPerLane + i ? offsets.num_queries(batch, s) : 0;
-      const int length = context_lens[int64_t(s) * batch.lens_stride];
-      demands[i] = demand_of(batch, work, offsets.first_query(batch, s), queries, length);
+      const int queries = valid && s == lane * per_lane + i ? offsets.num_queries(batch, s) : 0;
+      demands[i] = demand_of(batch, work, offsets.first_query(batch, s), queries, lengths[i]);
       units += demands[i].units();
     }
     is_malformed = use_cu_seqlens && simd_any(!valid);
 
     const float batch_units = simd_sum(units);
     const float per_unit = shares_per_unit(work, batch_units);
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
+    int items = 0;
+    FOR_OWN_SEQUENCES(i) {
       const int parts = use_partitioning ? parts_of(demands[i], per_unit) : 1;
-      plans[i] = plan_of(lane * kPerLane + i, demands[i], parts);
+      plans[i] = plan_of(lane * per_lane + i, demands[i], parts);
+      items += plans[i].items();
     }
-    items_before = simd_prefix_exclusive_sum(own_items());
+    items_before = simd_prefix_exclusive_sum(items);
 
-    if (use_partitioning && simd_any(float(items_before + own_items()) > work.items_at_once)) {
+    if (use_partitioning && simd_any(float(items_before + items) > work.items_at_once)) {
       Sharer sharer = {batch_units, simd_prefix_exclusive_sum(units), items_before};
-      UNROLL
-      for (int i = 0; i < kPerLane; ++i) {
+      items = 0;
+      FOR_OWN_SEQUENCES(i) {
         plans[i].parts = sharer.take(work, demands[i], plans[i].parts);
+        items += plans[i].items();
       }
-      items_before = simd_prefix_exclusive_sum(own_items());
+      items_before = simd_prefix_exclusive_sum(items);
     }
   }
 
@@ -73,8 +89,7 @@ struct SmallPlan {
     int offset = 0;
     int earlier_slots = 0;
     int place = index - items_before;
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
+    FOR_OWN_SEQUENCES(i) {
       if (place >= plans[i].items()) {
         earlier_slots += plans[i].split_items();
       } else if (place >= 0) {
@@ -96,32 +111,20 @@ struct SmallPlan {
       const constant WorkParams& work, device WorkItem* list, int lane) const thread {
     int merges = 0;
     int slots = 0;
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
+    FOR_OWN_SEQUENCES(i) {
       merges += is_malformed ? 0 : plans[i].merges();
       slots += is_malformed ? 0 : plans[i].split_items();
     }
     clear_items(list, simd_sum(merges) + lane, work.max_merges, kSimdSize);
     int next_merge = simd_prefix_exclusive_sum(merges);
     int next_slot = simd_prefix_exclusive_sum(slots);
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
+    FOR_OWN_SEQUENCES(i) {
       if (merges > 0) {
         plans[i].list_merges(work.tile_rows, next_slot, list + next_merge);
         next_merge += plans[i].merges();
         next_slot += plans[i].split_items();
       }
     }
-  }
-
- private:
-  METAL_FUNC int own_items() const thread {
-    int items = 0;
-    UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
-      items += plans[i].items();
-    }
-    return items;
   }
 };
 

@@ -34,7 +34,7 @@ struct Batch {
   }
 };
 
-// Runs as one threadgroup.
+// Runs as one threadgroup, and mostly waits for its own code: so no loop is unrolled.
 template <int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void plan_attention(
     const constant PlanParams& params [[buffer(0)]],
@@ -56,10 +56,12 @@ template <int NUM_THREADS>
 
   if (use_cu_seqlens) {
     int faults = 0;
+    NO_UNROLL
     for (int s = own.begin; s < own.end; ++s) {
       faults += batch.offsets.are_valid(params.batch, s) ? 0 : 1;
     }
     if (sum_over_threads<NUM_THREADS, int>(faults, shared_counts[0], me).all > 0) {
+      NO_UNROLL
       for (int i = me; i < work.max_items + work.max_merges; i += NUM_THREADS) {
         items[i] = malformed_item(params.batch, work.tile_rows, i);
       }
@@ -68,6 +70,7 @@ template <int NUM_THREADS>
   }
 
   float own_units = 0.0f;
+  NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     own_units += batch.demand(params, s).units();
   }
@@ -75,6 +78,7 @@ template <int NUM_THREADS>
   const float per_unit = shares_per_unit(work, units.all);
 
   int fair_items = 0;
+  NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     const Demand demand = batch.demand(params, s);
     fair_items += demand.load.row_tiles * parts_of(demand, per_unit);
@@ -87,6 +91,7 @@ template <int NUM_THREADS>
   int own_slots = 0;
   int own_merges = 0;
   Sharer sharer = start;
+  NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     const SequencePlan plan = batch.plan(params, s, per_unit, sharer);
     own_items += plan.items();
@@ -99,9 +104,12 @@ template <int NUM_THREADS>
 
   device WorkItem* merge_list = items + work.max_items;
   sharer = start;
+  NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     const SequencePlan plan = batch.plan(params, s, per_unit, sharer);
+    NO_UNROLL
     for (int turn = 0; turn < plan.row_tiles; ++turn) {
+      NO_UNROLL
       for (int part = 0; part < plan.parts; ++part) {
         items[listed.before++] = plan.item(work.tile_rows, turn, part, slots.before);
       }

@@ -117,7 +117,8 @@ struct ResultWriter {
     if (lane_index == 0) {
       exchange.poisoned[simdgroup()] = poisoned ? 1 : 0;
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
+    // Device memory too, since the output may lie where the queries did.
+    threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
     UNROLL
     for (int i = 0; i < SIMDGROUPS; ++i) {
       poisoned = exchange.poisoned[i] != 0 || poisoned;

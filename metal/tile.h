@@ -10,6 +10,12 @@ METAL_FUNC uint4 load_from_row(const device uint4* source) {
   return *source;
 }
 
+// An address that several such loads start from, at constant distances.
+template <typename T>
+METAL_FUNC const device T* as_base(const device T* address) {
+  return address;
+}
+
 METAL_FUNC uint pair_of_halves(Element first, Element second) {
   return bits_of(first, 0xffffu) | (bits_of(second, 0xffffu) << 16);
 }

@@ -89,10 +89,10 @@ def test_a_plan_gives_the_unplanned_bits(backend, queries, window):
     assert all(map(same_bits, planned, attend(problem)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_small_batch_plans_itself_as_the_planner_would(kernel_backend, seed):
     rng = np.random.default_rng(seed)
-    size = [2, 31, 33, 64][seed // 2]
+    size = [2, 32, 33, 70, 128][seed // 2]
     lengths = rng.permutation([700, 1500, *rng.integers(0, 40, size - 2)])
     queries = rng.choice([0, 1, 3, 40], size, p=[0.3, 0.4, 0.2, 0.1]) if seed % 2 else None
     problem = random_problem(lengths, queries, heads=3, kv_heads=1)
@@ -182,7 +182,7 @@ def test_the_work_list_holds_each_part_once(kernel_backend, seed):
     assert slots == list(range(len(slots)))
 
 
-@pytest.mark.parametrize("count", [40, 70], ids=["unlisted", "listed"])
+@pytest.mark.parametrize("count", [40, 130], ids=["unlisted", "listed"])
 def test_parts_that_wait_for_a_core_give_the_right_result(kernel_backend, count):
     lengths = [1] * (count - 7) + [1100] * 7
     problem = random_problem(lengths, heads=8, kv_heads=8)
@@ -220,7 +220,7 @@ def test_launches(kernel_backend, launches):
     mx.eval(attend(problem))
     assert functions(launches) == split
 
-    mx.eval(attend(random_problem([900] + [1] * 64)))
+    mx.eval(attend(random_problem([900] + [1] * 128)))
     assert functions(launches) == ["plan_attention", *split]
 
     plan = plan_for(problem)

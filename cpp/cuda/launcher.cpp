@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -90,6 +91,20 @@ class CudaLauncher final : public Launcher {
     }
   }
 
+  // Each new buffer would be written back to memory in the midst of the next call's reads, which
+  // costs 5 us a megabyte on an H200. One that is used again stays in L2.
+  void allocate_shared(mx::array& array, mx::Stream stream) override {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<mx::array> shared = shared_[stream.index].lock();
+    if (shared && shared->nbytes() >= array.nbytes()) {
+      array.copy_shared_buffer(*shared, array.strides(), shared->flags(), array.size());
+    } else {
+      allocate(array, stream);
+      shared_[stream.index] = shared = std::make_shared<mx::array>(array);
+    }
+    mx::cu::get_command_encoder(stream).add_completed_handler([shared] {});
+  }
+
   void keep_alive(const mx::array& scratch, mx::Stream stream) override {
     mx::cu::get_command_encoder(stream).add_temporary(scratch);
   }
@@ -123,7 +138,8 @@ class CudaLauncher final : public Launcher {
   }
 
   std::mutex mutex_;
-  std::map<int, int> cores_; // by device
+  std::map<int, int> cores_;                       // by device
+  std::map<int, std::weak_ptr<mx::array>> shared_; // by stream, while it has work that uses it
   // By kernel, and then by device and the slots that travel by value.
   std::unordered_map<Kernel, std::map<std::pair<int, uint32_t>, CUfunction>> functions_;
 };

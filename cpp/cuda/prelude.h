@@ -169,6 +169,10 @@ METAL_FUNC uint ctz(uint x) {
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 
+METAL_FUNC mem_flags operator|(mem_flags a, mem_flags b) {
+  return mem_flags(int(a) | int(b));
+}
+
 METAL_FUNC void threadgroup_barrier(mem_flags) {
   __syncthreads();
 }

@@ -20,6 +20,13 @@ METAL_FUNC uint4 load_from_row(const uint4* source) {
   return words;
 }
 
+// Hides how it was summed, or the compiler may regroup the terms, and then sum each load's anew.
+template <typename T>
+METAL_FUNC const T* as_base(const T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 METAL_FUNC uint pair_of_halves(Element first, Element second) {
   return __byte_perm(first.word, second.word, 0x5410 + first.byte * 0x11 + second.byte * 0x1100);
 }

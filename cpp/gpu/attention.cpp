@@ -86,7 +86,8 @@ void reduce(
   const int per_merge = ceil_div(rows * stretches, kernel.threads / kSimdSize);
   const int merges_at_once = std::max(queue.device_info().cores * kReducesPerCore / per_merge, 1);
   queue.launch(
-      kernel, params, Buffers().read(items).read(scratch).read(arrays.sinks).write(out).write(lse),
+      kernel, params,
+      Buffers().read(items).ordered_read(scratch).read(arrays.sinks).write(out).write(lse),
       per_merge, std::min(params.work.max_merges, merges_at_once));
 }
 
@@ -139,9 +140,7 @@ void attend(
   const TiledAttentionParams tiled{params, work};
   std::optional<mx::array> scratch;
   if (work.max_merges > 0) {
-    // In rows, since a shape's axes have 32 bits.
-    constexpr int kRow = 256;
-    scratch = queue.scratch({int(scratch_layout(&tiled).size / kRow + 1), kRow}, mx::float32);
+    scratch = queue.shared_scratch(scratch_layout(&tiled).size);
   }
 
   queue.launch(

@@ -61,6 +61,10 @@ class Launcher {
     array.set_data(mx::allocator::malloc(array.nbytes()));
   }
 
+  // The same, for memory that an operation's launches pass among themselves, and that the next
+  // operation may get too. Its last reader must bind it with `ordered_read`.
+  virtual void allocate_shared(mx::array& array, mx::Stream stream) { allocate(array, stream); }
+
   // Holds scratch memory until the launches made so far have run. Never pass a cache.
   virtual void keep_alive(const mx::array& scratch, mx::Stream stream) = 0;
 };

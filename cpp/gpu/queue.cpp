@@ -39,6 +39,14 @@ mx::array Queue::scratch(mx::Shape shape, mx::Dtype type) {
   return scratch_.emplace_back(std::move(array));
 }
 
+mx::array Queue::shared_scratch(int64_t floats) {
+  // In rows, since an axis has 32 bits.
+  constexpr int kRow = 256;
+  mx::array array({int(floats / kRow + 1), kRow}, mx::float32, nullptr, {});
+  launcher_.allocate_shared(array, stream_);
+  return scratch_.emplace_back(std::move(array));
+}
+
 void Queue::launch_bytes(
     const Kernel& kernel,
     std::span<const std::byte> params,

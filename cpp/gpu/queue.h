@@ -32,6 +32,7 @@ class Buffers {
 
   Buffers& read(const std::optional<mx::array>& array) { return add(array, Access::read); }
   Buffers& write(const std::optional<mx::array>& array) { return add(array, Access::write); }
+  Buffers& ordered_read(const mx::array& array) { return add(array, Access::ordered_read); }
   Buffers& cache(const std::optional<mx::array>& array, Access access);
 
   std::vector<Binding> take() { return std::move(bindings_); }
@@ -80,6 +81,9 @@ class Queue {
 
   // Uninitialised memory that lives until the launches of this operation have run.
   mx::array scratch(mx::Shape shape, mx::Dtype type);
+
+  // The same from Launcher::allocate_shared. An operation may take only one.
+  mx::array shared_scratch(int64_t floats);
 
  private:
   void launch_bytes(

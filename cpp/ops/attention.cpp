@@ -29,6 +29,9 @@ class PagedAttention final : public Operation {
         Call("paged_attention", stream()), settings_.unpack(inputs), /*has_values=*/true);
   }
 
+  // A row of q is read only by the threadgroups of its tile, and before any of them writes it.
+  bool works_in_place() const override { return launcher() != nullptr; }
+
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
     mx::array& out = outputs[0];
     if (out.size() == 0) {

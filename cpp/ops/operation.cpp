@@ -2,8 +2,17 @@
 
 #include "environment.h"
 #include "mlx/allocator.h"
+#include "mlx/backend/common/utils.h"
 
 namespace mlx_paged {
+namespace {
+
+bool can_donate(const mx::array& input, const mx::array& output) {
+  return input.shape() == output.shape() && input.flags().row_contiguous &&
+         mx::is_donatable(input, output);
+}
+
+} // namespace
 
 gpu::Launcher* launcher_for(mx::Stream stream) {
   if (stream.device.type == mx::Device::gpu) {
@@ -49,6 +58,8 @@ void Operation::prepare(const Arrays& inputs, Arrays& outputs) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (alias_of_[i]) {
       outputs[i].copy_shared_buffer(inputs[*alias_of_[i]]);
+    } else if (i == 0 && works_in_place() && can_donate(inputs[0], outputs[0])) {
+      outputs[0].copy_shared_buffer(inputs[0]);
     } else {
       allocate(outputs[i]);
     }

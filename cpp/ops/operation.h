@@ -19,7 +19,7 @@ gpu::Launcher* launcher_for(mx::Stream stream);
 struct Output {
   mx::Shape shape;
   mx::Dtype type;
-  std::optional<int> alias_of; // an input's index; otherwise it gets fresh, row-contiguous memory
+  std::optional<int> alias_of; // an input's index; otherwise it gets row-contiguous memory
 };
 
 using Outputs = mx::SmallVector<Output, 6>;
@@ -51,6 +51,9 @@ class Operation : public mx::Primitive {
 
   // Gives the outputs their memory, as described.
   virtual void prepare(const Arrays& inputs, Arrays& outputs);
+
+  // Whether the first output may take the memory of the first input, if nothing else needs that.
+  virtual bool works_in_place() const { return false; }
 
   virtual void evaluate(const Arrays& inputs, Arrays& outputs) = 0;
 

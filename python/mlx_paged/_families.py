@@ -24,6 +24,17 @@ def decode(**given: Any) -> None:
         attention(_DECODES, heads=heads, **given)
 
 
+def in_place() -> None:
+    """The result takes the memory of queries that nothing else holds."""
+    problem = random_problem(*_RAGGED, dtype=mx.bfloat16, head_dim=128)
+    q = problem.q * 1
+    mx.eval(q)
+    mx.synchronize()
+    out = _attention.paged_attention(q, *problem.arrays[1:], **problem.options)
+    del q
+    problem.compare(out)
+
+
 def other_sizes() -> None:
     attention([70, 9], dtype=mx.float16, head_dim=80, block_size=8)
     attention([70, 9], dtype=mx.bfloat16, head_dim=256, block_size=32)
@@ -163,8 +174,9 @@ FAMILIES: dict[str, Callable[[], None]] = {
     "decode, dense cache": _attention_with(_DECODES, dtype=mx.float16, block_size=None),
     "decode, other sizes": other_sizes,
     "decode, vLLM's layouts": vllm_layouts,
-    "decode, planned batch": _attention_with([700] + [3] * 70, dtype=mx.float16, heads=6),
+    "decode, planned batch": _attention_with([700] + [3] * 130, dtype=mx.float16, heads=6),
     "prefill": _attention_with(*_RAGGED, dtype=mx.bfloat16, head_dim=128),
+    "results in the memory of q": in_place,
     "masks and score rules": _attention_with(*_RAGGED, dtype=mx.float16, **_SCORE_RULES),
     "8-bit caches": eight_bit_caches,
     "int8 pool": int8_pool,
