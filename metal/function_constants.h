@@ -10,6 +10,7 @@ constant bool use_cu_seqlens [[function_constant(12)]];
 constant bool use_work_list [[function_constant(13)]];
 constant int part_groups [[function_constant(14)]]; // a power of two, up to a simdgroup's lanes
 constant bool use_lse [[function_constant(15)]];
+constant int sequences_per_lane [[function_constant(16)]]; // of a batch that plans itself
 constant bool use_alibi [[function_constant(20)]];
 constant bool use_softcap [[function_constant(21)]];
 constant bool use_sinks [[function_constant(22)]];

@@ -18,14 +18,13 @@ METAL_FUNC WorkItem even_item(const constant TiledAttentionParams& params, int i
 #define FOR_OWN_SEQUENCES(i)             \
   UNROLL                                 \
   for (int i = 0; i < kMostPerLane; ++i) \
-    if (i < per_lane)
+    if (i < sequences_per_lane)
 
 // The planner's work, for a batch that is small enough to deal to a simdgroup's lanes.
 // All lanes call each function.
 struct SmallPlan {
   STATIC_CONST int kMostPerLane = kMaxUnlistedSequences / kSimdSize;
 
-  int per_lane;
   SequencePlan plans[kMostPerLane]; // without tiles past the batch
   int items_before;                 // those of earlier lanes
   bool is_malformed;
@@ -37,23 +36,16 @@ struct SmallPlan {
       int lane) thread {
     const constant BatchParams& batch = params.attention.batch;
     const constant WorkParams& work = params.work;
-    const int last = batch.num_sequences - 1;
-    per_lane = ceil_div_by_power_of_two(batch.num_sequences, kSimdSize);
-    // Loaded apart from the branches below, so that they wait for memory together.
-    int lengths[kMostPerLane];
-    UNROLL
-    for (int i = 0; i < kMostPerLane; ++i) {
-      lengths[i] = context_lens[int64_t(min(lane * per_lane + i, last)) * batch.lens_stride];
-    }
-
     Demand demands[kMostPerLane];
     float units = 0.0f;
     bool valid = true;
     FOR_OWN_SEQUENCES(i) {
-      const int s = min(lane * per_lane + i, last);
+      const int s = min(lane * sequences_per_lane + i, batch.num_sequences - 1);
       valid = (!use_cu_seqlens || offsets.are_valid(batch, s)) && valid;
-      const int queries = valid && s == lane * per_lane + i ? offsets.num_queries(batch, s) : 0;
-      demands[i] = demand_of(batch, work, offsets.first_query(batch, s), queries, lengths[i]);
+      const int queries =
+          valid && s == lane * sequences_per_lane + i ? offsets.num_queries(batch, s) : 0;
+      const int length = context_lens[int64_t(s) * batch.lens_stride];
+      demands[i] = demand_of(batch, work, offsets.first_query(batch, s), queries, length);
       units += demands[i].units();
     }
     is_malformed = use_cu_seqlens && simd_any(!valid);
@@ -63,7 +55,7 @@ struct SmallPlan {
     int items = 0;
     FOR_OWN_SEQUENCES(i) {
       const int parts = use_partitioning ? parts_of(demands[i], per_unit) : 1;
-      plans[i] = plan_of(lane * per_lane + i, demands[i], parts);
+      plans[i] = plan_of(lane * sequences_per_lane + i, demands[i], parts);
       items += plans[i].items();
     }
     items_before = simd_prefix_exclusive_sum(items);

@@ -79,5 +79,5 @@ instantiate_decode(float, 96, 1)
 instantiate_decode(float, 112, 1)
 instantiate_decode(float, 128, 1)
 
-instantiate_kernel("plan_attention_nt128", plan_attention, 128)
+instantiate_kernel("plan_attention_nt256", plan_attention, 256)
 instantiate_kernel("prepare_varlen_num_blocks_nt128", prepare_varlen_num_blocks, 128)

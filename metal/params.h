@@ -15,6 +15,7 @@ enum Feature {
   kUseWorkList = 13,
   kPartGroups = 14,
   kUseLse = 15,
+  kSequencesPerLane = 16,
   kUseAlibi = 20,
   kUseSoftcap = 21,
   kUseSinks = 22,

@@ -34,7 +34,7 @@ struct Batch {
   }
 };
 
-// Runs as one threadgroup, and mostly waits for its own code: so no loop is unrolled.
+// Runs as one threadgroup. Its loops are short, so to unroll them would only add code.
 template <int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void plan_attention(
     const constant PlanParams& params [[buffer(0)]],

@@ -90,9 +90,11 @@ def test_a_plan_gives_the_unplanned_bits(backend, queries, window):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_small_batch_plans_itself_as_the_planner_would(kernel_backend, seed):
+def test_a_small_batch_plans_itself_as_the_planner_would(kernel_backend, seed, monkeypatch):
     rng = np.random.default_rng(seed)
     size = [2, 32, 33, 70, 128][seed // 2]
+    if size > 64:
+        monkeypatch.setenv("MLX_PAGED_TILES", "nvidia")
     lengths = rng.permutation([700, 1500, *rng.integers(0, 40, size - 2)])
     queries = rng.choice([0, 1, 3, 40], size, p=[0.3, 0.4, 0.2, 0.1]) if seed % 2 else None
     problem = random_problem(lengths, queries, heads=3, kv_heads=1)

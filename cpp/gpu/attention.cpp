@@ -28,6 +28,7 @@ Kernel attention_kernel(
   constants.insert(
       constants.end(), {{kUsePartitioning, layout.params.work.max_merges > 0},
                         {kUseWorkList, bool(layout.has_list)},
+                        {kSequencesPerLane, layout.sequences_per_lane()},
                         {kUseSinks, arrays.sinks.has_value()},
                         {kUseLse, has_lse},
                         {kValueLoadBytes, load_bytes(arrays.v_cache, params.v)},

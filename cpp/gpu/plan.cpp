@@ -1,6 +1,7 @@
 #include "gpu/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -16,6 +17,8 @@ constexpr int kUnsplitUnits = 4;
 // Of a fair share, for the last items. Scratch and merging grow with the rows, so those get fewer.
 constexpr float kLeastShare = 1.0f / 8;
 constexpr float kLeastShareOfManyRows = 1.0f / 2;
+// A thread's sequences take turns, so more threads plan a large batch sooner.
+constexpr int kPlannerThreads = 256;
 // Wishes are clamped to this much scratch.
 constexpr int64_t kWishScratchBytes = 64 << 20;
 
@@ -29,6 +32,11 @@ int64_t max_tiles(const BatchParams& batch, bool has_cu_seqlens, int tile_rows) 
 }
 
 } // namespace
+
+int PlanLayout::sequences_per_lane() const {
+  const bool plans = !has_list && (has_cu_seqlens || params.work.max_merges > 0);
+  return plans ? int(std::bit_ceil<unsigned>(ceil_div(params.batch.num_sequences, kSimdSize))) : 0;
+}
 
 int64_t expected_rows(
     const BatchParams& batch, bool has_cu_seqlens, std::optional<int> max_query_len) {
@@ -86,7 +94,7 @@ PlanLayout lay_out_plan(
   work.max_merges = int(std::min(num_tiles, extra_items));
   work.max_slots = int(work.max_merges + extra_items);
   const bool is_uneven = batch.num_sequences > 1 && (has_cu_seqlens || work.max_splits > 1);
-  const bool plans_itself = !is_reused && batch.num_sequences <= kMaxUnlistedSequences;
+  const bool plans_itself = !is_reused && batch.num_sequences <= tiles.most_unlisted;
   const bool has_list = (is_uneven && !plans_itself) || splitting.per_sequence;
   return {params, tiles.row_tiles, has_cu_seqlens, has_list};
 }
@@ -102,7 +110,7 @@ void fill_plan(
   params.batch.lens_stride = int(context_lens.strides(0));
   params.batch.offsets_stride = cu_seqlens_q ? int(cu_seqlens_q->strides(0)) : 0;
   params.wishes_stride = split_wishes ? int(split_wishes->strides(0)) : 0;
-  const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
+  const Kernel kernel = queue.fit(kPlannerThreads, [&](int threads) {
     return simple_kernel(
         "planner.h", "plan_attention", threads,
         {{kUseCuSeqlens, cu_seqlens_q.has_value()}, {kUseSplitWishes, split_wishes.has_value()}});

@@ -25,6 +25,9 @@ struct PlanLayout {
   int has_cu_seqlens;
   int has_list; // otherwise the kernels work out their own items, and no planner runs
 
+  // Of the kernels' own planning; 0 where they have none to do. Each value is another pipeline.
+  int sequences_per_lane() const;
+
   mx::Shape list_shape() const {
     return {
         has_list ? params.work.max_items + params.work.max_merges : 0,

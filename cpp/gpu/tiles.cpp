@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "environment.h"
+#include "metal/params.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -13,11 +14,14 @@ struct Limits {
   int row_registers;  // per thread, for queries and outputs; the rest hold K, V and addresses
   int fma_registers;  // the same without matrices, which leave no operands waiting
   int core_registers; // per lane of a core
+  int most_unlisted;
 };
 
 // docs/architecture.md gives the reasons for each.
-constexpr Limits kApple = {{.fma_rows = 2, .simdgroups = 4, .keys_per_unit = 128}, 48, 64, 1664};
-constexpr Limits kNvidia = {{.fma_rows = 0, .simdgroups = 4, .keys_per_unit = 128}, 128, 128, 2048};
+constexpr Limits kApple = {
+    {.fma_rows = 2, .simdgroups = 4, .keys_per_unit = 128}, 48, 64, 1664, 64};
+constexpr Limits kNvidia = {
+    {.fma_rows = 0, .simdgroups = 4, .keys_per_unit = 128}, 128, 128, 2048, kMaxUnlistedSequences};
 
 constexpr int kUntuned = -1;
 std::atomic<int> tuned_fma_rows = kUntuned;
@@ -86,7 +90,7 @@ Tiles choose_tiles(
   const int registers =
       row_tiles * (std::max(per_row_tile, fma_rows * per_fma_row) + 40) + 16 * item_size + 8;
   const int resident = std::max(limits.core_registers / (registers * simdgroups), 1);
-  return {simdgroups, row_tiles, fma_rows, resident, tuning.keys_per_unit};
+  return {simdgroups, row_tiles, fma_rows, resident, tuning.keys_per_unit, limits.most_unlisted};
 }
 
 int held_key_steps(Vendor vendor, int item_size, int head_dim) {

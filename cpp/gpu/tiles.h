@@ -27,6 +27,7 @@ struct Tiles {
   int fma_rows;      // 0: the matrix units do the products
   int resident;      // threadgroups that a core runs at once
   int keys_per_unit; // the planner's grain
+  int most_unlisted; // sequences that plan themselves, without a launch of the planner
 };
 
 // `rows` is the most query rows that a sequence is expected to have per KV head. In a decode, with
