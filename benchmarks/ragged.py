@@ -1,6 +1,7 @@
 """Uneven batches, draft tokens, windows, shared prefixes and the planner, against plain decode."""
 
 import mlx.core as mx
+import numpy as np
 from harness import (
     BLOCK_SIZE,
     Workload,
@@ -16,7 +17,7 @@ from harness import (
 import mlx_paged as mp
 from mlx_paged._problems import compare, to_numpy
 
-EVEN = [(1, 32 * 1024), (8, 8 * 1024), (64, 2 * 1024)]
+EVEN = [(1, 32 * 1024), (8, 8 * 1024), (24, 8 * 1024), (64, 2 * 1024)]
 UNEVEN = [32 * 1024] + [512] * 31
 
 
@@ -68,6 +69,11 @@ def main() -> None:
     header("Case", "Time", "Baseline", "Time", "Ratio")
     even = seconds(make_workload([sum(UNEVEN) // len(UNEVEN)] * len(UNEVEN)))
     compare_times("32k + 31 x 512", seconds(make_workload(UNEVEN)), "32 x 1,520", even)
+
+    mixed = np.random.default_rng(0).integers(256, 4096, 128).tolist()
+    mean = sum(mixed) // len(mixed)
+    even = seconds(make_workload([mean] * len(mixed)))
+    compare_times("128 of 256 to 4k", seconds(make_workload(mixed)), f"128 x {mean:,}", even)
 
     one, four = (seconds(make_workload([8192] * 8, queries)) for queries in (1, 4))
     compare_times("8 x 8k, 4 draft tokens", four, "1 token", one)

@@ -1,5 +1,6 @@
 """One decode of an even batch, checked and then timed beside `mx.fast` SDPA."""
 
+import statistics
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ EIGHT_BIT = ("int8", "uint8", "fp8")
 # A CPU is given contexts this many times shorter than a GPU.
 CPU_SHRINK = 4
 _SHORTEST_CONTEXT = 128
+_GPU_TURNS = 3
 # Under queries of size 1, a long context's output is the mean of V to within 16 bits' tolerance.
 # Larger ones pick out a few keys, so that a check sees which were read.
 SHARPNESS = 3
@@ -70,8 +72,10 @@ def checked_layers(workload: Workload) -> tuple[Layer, Layer]:
 
 def measure(workload: Workload) -> dict[str, Any]:
     ours, sdpa = checked_layers(workload)
-    return {
-        "bytes": workload.nbytes,
-        "seconds": time_layer(ours, workload.q),
-        "sdpa_seconds": time_layer(sdpa, workload.dense_q()),
-    }
+    # In turns, since a host's speed drifts, and it sets that of a GPU's short calls.
+    turns = [
+        (time_layer(ours, workload.q), time_layer(sdpa, workload.dense_q()))
+        for _ in range(_GPU_TURNS if on_gpu() else 1)
+    ]
+    seconds, sdpa_seconds = map(statistics.median, zip(*turns, strict=True))
+    return {"bytes": workload.nbytes, "seconds": seconds, "sdpa_seconds": sdpa_seconds}
