@@ -96,7 +96,11 @@ PlanLayout lay_out_plan(
   const bool is_uneven = batch.num_sequences > 1 && (has_cu_seqlens || work.max_splits > 1);
   const bool plans_itself = !is_reused && batch.num_sequences <= tiles.most_unlisted;
   const bool has_list = (is_uneven && !plans_itself) || splitting.per_sequence;
-  return {params, tiles.row_tiles, has_cu_seqlens, has_list};
+  const int64_t even_parts = int64_t(work.items_at_once) / std::max<int64_t>(num_tiles, 1);
+  const int usual_parts = work.items_at_once > 0
+                              ? int(std::min<int64_t>(even_parts, work.max_splits))
+                              : work.max_splits;
+  return {params, tiles.row_tiles, has_cu_seqlens, has_list, usual_parts};
 }
 
 void fill_plan(

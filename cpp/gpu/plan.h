@@ -23,7 +23,8 @@ struct PlanLayout {
   PlanParams params;
   int row_tiles;
   int has_cu_seqlens;
-  int has_list; // otherwise the kernels work out their own items, and no planner runs
+  int has_list;    // otherwise the kernels work out their own items, and no planner runs
+  int usual_parts; // of a tile, if the batch is even and as long as it can be
 
   // Of the kernels' own planning; 0 where they have none to do. Each value is another pipeline.
   int sequences_per_lane() const;

@@ -1,0 +1,82 @@
+#include "gpu/reduce.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "metal/sequence.h"
+
+namespace mlx_paged::gpu {
+namespace {
+
+// Most of a reduce's threadgroups find no work, so it gets only as many as start at once.
+constexpr int kReducesPerCore = 8;
+// Enough for the few parts of most merges.
+constexpr int kFewestPartGroups = 4;
+
+// So that the parts are one batch of loads.
+int count_part_groups(int parts) {
+  const int groups = int(std::bit_ceil<unsigned>(ceil_div(parts, kPartsPerBatch)));
+  return std::clamp(groups, kFewestPartGroups, kSimdSize);
+}
+
+} // namespace
+
+void reduce(
+    Queue& queue,
+    const TiledAttentionParams& params,
+    int usual_parts,
+    int partition_size,
+    const std::optional<mx::array>& items,
+    const mx::array& scratch,
+    const AttentionArrays& arrays,
+    const mx::array& out,
+    const std::optional<mx::array>& lse) {
+  const int value_dim = params.attention.value_dim;
+  const int groups = count_part_groups(usual_parts);
+  const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
+    return Kernel{
+        "reduce.h",
+        "paged_attention_v2_reduce",
+        {out.dtype(), {"hs", value_dim}, {"nt", threads}, {"nsl32_ps", partition_size}},
+        {{kUseWorkList, items.has_value()},
+         {kPartGroups, groups},
+         {kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
+         {kUseSinks, arrays.sinks.has_value()},
+         {kUseLse, lse.has_value()}},
+        threads};
+  });
+  const int rows =
+      params.attention.batch.num_kv_heads * std::min<int>(params.work.scratch_rows, kReduceRows);
+  const int stretches = ceil_div(value_dim, kSimdSize / groups * kDimsPerLane);
+  const int per_merge = ceil_div(rows * stretches, kernel.threads / kSimdSize);
+  const int merges_at_once = std::max(queue.device_info().cores * kReducesPerCore / per_merge, 1);
+  queue.launch(
+      kernel, params,
+      Buffers().read(items).ordered_read(scratch).read(arrays.sinks).write(out).write(lse),
+      per_merge, std::min(params.work.max_merges, merges_at_once));
+}
+
+void merge_states(
+    Queue& queue,
+    const MergeParams& params,
+    const std::vector<mx::array>& states,
+    const mx::array& out,
+    const mx::array& lse) {
+  const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
+    return simple_kernel(
+        "merge.h", "merge_attention_states", threads, {{kPartGroups, kFewestPartGroups}},
+        out.dtype());
+  });
+  queue.launch(
+      kernel, params,
+      Buffers()
+          .read(states[0])
+          .read(states[1])
+          .read(states.end()[-2])
+          .read(states.end()[-1])
+          .write(out)
+          .write(lse),
+      params.num_tokens, params.num_heads);
+}
+
+} // namespace mlx_paged::gpu
