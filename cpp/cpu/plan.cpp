@@ -63,12 +63,24 @@ void add_sequence(const AttentionParams& params, int index, Sequence sequence, P
   }
 }
 
-// Only items above `limit` are split, so there are at most 2 * plan.work / limit partial tasks.
+int most_task_heads(const BatchParams& batch, const QueryTile& tile) {
+  return tile.num_rows <= kMaxRowsOfSharedTask ? std::min(batch.num_kv_heads, kMaxTaskHeads) : 1;
+}
+
+// A task above `limit` gives up keys rather than heads, as long as the parts stay long.
+int count_parts(const BatchParams& batch, const TileWork& item, int key_tiles, double limit) {
+  const auto parts_for = [&](int heads, int fewest_tiles) -> int {
+    return std::min<double>(std::ceil(item.work * heads / limit), key_tiles / fewest_tiles);
+  };
+  return std::max(parts_for(1, 4), parts_for(most_task_heads(batch, item.tile), 16));
+}
+
+// Only tasks above `limit` are split, so there are at most 2 * plan.work / limit partial ones.
 void split_items(const AttentionParams& params, double limit, Plan& plan) {
   for (size_t i = 0, count = plan.items.size(); i < count; ++i) {
     const TileWork whole = plan.items[i];
     const int64_t key_tiles = ceil_div(whole.keys.end - whole.keys.begin, kTileKeys);
-    const int parts = std::min<double>(std::ceil(whole.work / limit), key_tiles / 4);
+    const int parts = count_parts(params.batch, whole, key_tiles, limit);
     if (parts < 2) {
       continue;
     }
@@ -84,6 +96,24 @@ void split_items(const AttentionParams& params, double limit, Plan& plan) {
       plan.num_states += whole.tile.num_rows;
     }
   }
+}
+
+void list_tasks(const BatchParams& batch, double limit, Plan& plan) {
+  const int heads = batch.num_kv_heads;
+  for (int index = 0; index < std::ssize(plan.items); ++index) {
+    const TileWork& item = plan.items[index];
+    const int fewest = ceil_div(heads, most_task_heads(batch, item.tile));
+    const int64_t count = std::clamp<double>(std::round(item.work * heads / limit), fewest, heads);
+    for (int64_t i = 0; i < count; ++i) {
+      plan.tasks.push_back({index, {int(heads * i / count), int(heads * (i + 1) / count)}});
+    }
+  }
+  const auto work = [&](const Task& task) {
+    return plan.items[task.item].work * (task.kv_heads.end - task.kv_heads.begin);
+  };
+  std::stable_sort(plan.tasks.begin(), plan.tasks.end(), [&](const Task& a, const Task& b) {
+    return work(a) > work(b);
+  });
 }
 
 } // namespace
@@ -123,13 +153,11 @@ Plan make_plan(const AttentionParams& params, const AttentionArrays& arrays, int
           {sequence.first_query, sequence.first_query + sequence.num_queries});
     }
   }
-  if (threads > 1) {
-    split_items(
-        params, std::max<double>(plan.work / (threads * kTasksPerThread), kWorkPerThread), plan);
-  }
-  std::sort(plan.items.begin(), plan.items.end(), [](const TileWork& a, const TileWork& b) {
-    return a.work > b.work;
-  });
+  const double limit =
+      threads > 1 ? std::max<double>(plan.work / (threads * kTasksPerThread), kWorkPerThread)
+                  : plan.work;
+  split_items(params, limit, plan);
+  list_tasks(batch, limit, plan);
   return plan;
 }
 

@@ -15,6 +15,12 @@ namespace mlx_paged::cpu {
 constexpr int kTileRows = 192;
 constexpr int kTileKeys = 64;
 
+// A tile of few rows waits for memory. So one task takes several KV heads, which in most layouts
+// lie side by side, and reads a tile of keys for each in turn.
+constexpr int kMaxTaskHeads = 8;
+constexpr int kMaxRowsOfSharedTask = 16;
+static_assert(kMaxTaskHeads * kMaxRowsOfSharedTask <= kTileRows);
+
 // Consecutive rows of one sequence, for any one KV head. Rows run over that KV head's query heads
 // first, so that neighbours see nearly the same keys.
 struct QueryTile {
@@ -33,14 +39,20 @@ struct QueryTile {
   int64_t head(int row, int kv_head) const { return kv_head * group + (first_row + row) % group; }
 };
 
-// A tile's attention to some of its keys. It is done once for each KV head.
+// A tile's attention to some of its keys, for each KV head.
 struct TileWork {
   static constexpr int kWhole = -1;
 
   QueryTile tile;
   Range keys;
   int first_state; // where its rows' partial results go, or kWhole if these are all the keys
-  double work;
+  double work;     // for one KV head
+};
+
+// What a thread takes at a time.
+struct Task {
+  int item;
+  Range kv_heads;
 };
 
 // A tile whose keys are shared out among items. Their states follow each other in key order.
@@ -51,7 +63,8 @@ struct SplitTile {
 };
 
 struct Plan {
-  std::vector<TileWork> items; // largest first, so that the threads finish together
+  std::vector<TileWork> items;
+  std::vector<Task> tasks; // largest first, so that the threads finish together
   std::vector<SplitTile> splits;
   std::vector<Range> invalid_tokens; // rows of q that no item covers, and whose result is NaN
   int num_states = 0;                // per KV head; bounded by the thread count, whatever the batch

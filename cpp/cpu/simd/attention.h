@@ -41,8 +41,9 @@ class BatchAttention {
   // Throws std::bad_alloc, on the calling thread, if any thread lacks a workspace.
   void run() const {
     parallel_with_workspace<Workspace>(
-        plan_.items.size() * kv_heads_, plan_.work, [this](int64_t task, Workspace& workspace) {
-          attend_item(plan_.items[task / kv_heads_], task % kv_heads_, workspace);
+        plan_.tasks.size(), plan_.work, [this](int64_t index, Workspace& workspace) {
+          const Task task = plan_.tasks[index];
+          attend_item(plan_.items[task.item], task.kv_heads, workspace);
         });
     const double join_work =
         double(sizeof(float)) * kv_heads_ * plan_.num_states * params_.value_dim;
@@ -59,16 +60,18 @@ class BatchAttention {
     return &partial_states_[kv_head * plan_.num_states + first];
   }
 
-  void attend_item(const TileWork& item, int kv_head, Workspace& workspace) const {
+  void attend_item(const TileWork& item, Range kv_heads, Workspace& workspace) const {
     const bool is_whole = item.first_state == TileWork::kWhole;
-    RowState* states = is_whole ? workspace.states : partial_states(kv_head, item.first_state);
-    TileAttention attention(type_, params_, arrays_, item.tile, kv_head, workspace);
+    const HeadStates states =
+        is_whole ? HeadStates{workspace.states, item.tile.num_rows}
+                 : HeadStates{partial_states(kv_heads.begin, item.first_state), plan_.num_states};
+    TileAttention attention(type_, params_, arrays_, item.tile, kv_heads, workspace);
     with_format(type_, [&]<class Plain>(Plain) {
       with_cache_format<Plain>(
           params_.format, [&]<class Format>(Format) { attention.run<Format>(item.keys, states); });
     });
-    if (is_whole) {
-      finish(item.tile, kv_head, states);
+    for (int kv_head = kv_heads.begin; is_whole && kv_head < kv_heads.end; ++kv_head) {
+      finish(item.tile, kv_head, states.of(kv_head - kv_heads.begin));
     }
   }
 

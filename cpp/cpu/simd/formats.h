@@ -57,6 +57,17 @@ struct Fp8 {
 template <class Format>
 constexpr bool kIsScaled = sizeof(typename Format::Stored) == 1;
 
+template <class Format>
+constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
+
+template <class Format, int Count>
+INLINE inline void decode_vectors(const typename Format::Stored* source, Floats (&target)[Count]) {
+  UNROLL
+  for (int i = 0; i < Count; ++i) {
+    target[i] = Format::decode(source + i * kLanes);
+  }
+}
+
 template <class Visit>
 void with_format(FloatType type, Visit visit) {
   switch (type) {

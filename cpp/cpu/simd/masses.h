@@ -24,7 +24,7 @@ class TileMasses {
         tile_(tile),
         head_(head),
         work_(workspace),
-        scores_(type, params_, arrays_, tile, head, workspace) {
+        scores_(type, params_, arrays_, tile, {head, head + 1}, workspace) {
     for (int index = 0; index < scores_.num_panels; ++index) {
       const Panel panel = scores_.panels[index];
       for (int i = 0; i < panel.step(); ++i) {
@@ -42,24 +42,24 @@ class TileMasses {
   template <class Format>
   void add(Range keys, float* masses) const {
     const Addressing addressing(params_, arrays_, tile_.sequence_index, tile_.sequence.length);
-    const TileReader<Format> k(
-        arrays_.k_cache, params_.k, arrays_.k_scales, params_.k_scale, params_.block_size,
-        head_ / params_.batch.group, params_.head_dim, work_.staged_keys);
-    TilePlaces places;
-    places.locate(addressing, take_tile(keys));
-    while (places.keys.begin < places.keys.end) {
-      const Range current = places.keys;
-      const Tile<Format> stored = k.read(places);
-      places.locate(addressing, take_tile(keys));
-      Lookahead ahead = k.look_ahead(places, tile_.num_rows);
+    const int kv_head = head_ / params_.batch.group;
+    TilePlaces places(addressing, keys);
+    TileReader<Format> k(keys_of(params_, arrays_), places, work_.keys);
+    while (!places.is_done()) {
+      const Range current = places.keys();
+      k.find_keys(scores_.order_of_keys());
+      const Tile<Format>& stored = k.read(kv_head);
+      places.advance();
+      k.find_lines({kv_head, kv_head + 1});
+      Lookahead ahead = k.look_ahead(kv_head, scores_.count_pairs(current));
       if (scores_.is_narrow) {
         scores_.for_each_narrow_panel([&](auto width, int index) {
-          add_weights(index, scores_.score<width>(index, current, stored, ahead), masses);
+          add_weights(index, scores_.score<width>(head_, index, current, stored, ahead), masses);
         });
       } else {
         const Tile<Float32> decoded = stored.decoded(work_.decoded_keys);
         for (int index = 0; index < scores_.num_panels; ++index) {
-          add_weights(index, scores_.score<kWide>(index, current, decoded, ahead), masses);
+          add_weights(index, scores_.score<kWide>(head_, index, current, decoded, ahead), masses);
         }
       }
     }

@@ -11,13 +11,14 @@ namespace mlx_paged::cpu::ISA {
 constexpr int kBlockRows = 4;
 constexpr int kBlockVectors = kRegisters == 32 ? 4 : 3;
 constexpr int kNarrowSums = kRegisters / 2;
+constexpr int kMostKeysAtOnce = 2 * kBlockRows;
 
 // Up to this many rows go in narrow panels of kBlockRows, and more in wide ones. Those repay the
 // decoding of a tile only with many rows, and waste lanes unless the rows fill a vector.
-constexpr int kFewRows = std::max(2 * kBlockRows, kLanes - kBlockRows);
+constexpr int kFewRows = kLanes + kBlockRows;
 constexpr int kWidePanelRows = kBlockVectors * kLanes;
-constexpr int kMaxPanels = kTileRows / kWidePanelRows;
-static_assert(kTileRows % kWidePanelRows == 0 && kFewRows <= kMaxPanels * kBlockRows);
+constexpr int kMaxPanels = std::max(kTileRows / kWidePanelRows, kFewRows / kBlockRows);
+static_assert(kTileRows % kWidePanelRows == 0 && kFewRows % kBlockRows == 0);
 
 // As a template argument, stands for the width of any wide panel.
 constexpr int kWide = 0;

@@ -7,14 +7,13 @@
 
 namespace mlx_paged::cpu::ISA {
 
-// The rules for one panel.
+// The rules for one panel, of any KV head.
 class ScoreRules {
  public:
   void set_up(
       const AttentionParams& params,
       const AttentionArrays& arrays,
       const QueryTile& tile,
-      int kv_head,
       Panel panel) {
     params_ = &params;
     arrays_ = &arrays;
@@ -29,14 +28,17 @@ class ScoreRules {
     for (int column = 0; column < panel.columns(); ++column) {
       Column& lanes = columns_[column];
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int row = panel.row_of(column, lane);
-        const int query = tile.query(row);
         lanes.key[lane] = panel.key_of(lane);
-        lanes.begin[lane] = keys_of(query).begin;
-        lanes.end[lane] = keys_of(query).end;
-        lanes.position[lane] = query_position(tile.sequence, query);
-        if (arrays.alibi_slopes) {
-          lanes.slope[lane] = arrays.alibi_slopes[tile.head(row, kv_head) * params.slopes_stride];
+      }
+      for (int first = 0; first < std::min(panel.width, kLanes); ++first) {
+        const int row = panel.row_of(column, first);
+        const int query = tile.query(row);
+        const int head = tile.head(row, 0);
+        for (int lane = first; lane < kLanes; lane += panel.width) {
+          lanes.begin[lane] = keys_of(query).begin;
+          lanes.end[lane] = keys_of(query).end;
+          lanes.position[lane] = query_position(tile.sequence, query);
+          lanes.head[lane] = head;
         }
       }
     }
@@ -58,16 +60,14 @@ class ScoreRules {
   }
 
   // Hidden keys, and the lanes past the last key, get -inf whatever their score was.
-  [[gnu::noinline]] void apply(Range keys, float* scores) const {
+  [[gnu::noinline]] void apply(int kv_head, Range keys, float* scores) const {
     if (const float cap = params_->softcap; cap != 0) {
       transform(keys, scores, [cap, inverse = 1 / cap](Floats score, const Column&, Ints) {
         return cap * tanh(score * inverse);
       });
     }
     if (arrays_->alibi_slopes) {
-      transform(keys, scores, [keys](Floats score, const Column& lanes, Ints key) {
-        return score - lanes.slope * abs(to_floats(lanes.position - keys.begin - key));
-      });
+      apply_alibi(kv_head, keys, scores);
     }
     if (hides_any(keys) || (keys.end - keys.begin) % panel_.keys_per_vector() != 0) {
       transform(keys, scores, [keys](Floats score, const Column& lanes, Ints key) {
@@ -88,21 +88,39 @@ class ScoreRules {
     Ints begin;
     Ints end;
     Ints position;
-    Floats slope;
+    Ints head; // among those of its KV head
   };
 
   // Replaces each vector by rule(it, its column, its lanes' keys counted from keys.begin).
   template <class Rule>
-  void transform(Range keys, float* scores, Rule rule) const {
+  void transform_column(int column, Range keys, float* scores, Rule rule) const {
     const int extent = panel_.extent(keys.end - keys.begin);
     const int step = panel_.step();
     const int keys_per_vector = panel_.keys_per_vector();
+    const Column lanes = columns_[column];
+    Ints key = lanes.key;
+    for (int i = column * kLanes; i < extent; i += step, key += keys_per_vector) {
+      store(scores + i, rule(load(scores + i), lanes, key));
+    }
+  }
+
+  template <class Rule>
+  void transform(Range keys, float* scores, Rule rule) const {
     for (int column = 0; column < panel_.columns(); ++column) {
-      const Column lanes = columns_[column];
-      Ints key = lanes.key;
-      for (int i = column * kLanes; i < extent; i += step, key += keys_per_vector) {
-        store(scores + i, rule(load(scores + i), lanes, key));
+      transform_column(column, keys, scores, rule);
+    }
+  }
+
+  void apply_alibi(int kv_head, Range keys, float* scores) const {
+    for (int column = 0; column < panel_.columns(); ++column) {
+      Floats slopes;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int64_t head = int64_t{kv_head} * tile_->group + columns_[column].head[lane];
+        slopes[lane] = arrays_->alibi_slopes[head * params_->slopes_stride];
       }
+      transform_column(column, keys, scores, [=](Floats score, const Column& lanes, Ints key) {
+        return score - slopes * abs(to_floats(lanes.position - keys.begin - key));
+      });
     }
   }
 

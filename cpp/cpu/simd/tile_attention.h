@@ -1,4 +1,4 @@
-// One query tile's attention to a range of keys, for one KV head, on one thread.
+// One query tile's attention to a range of keys, for some KV heads, on one thread.
 
 #pragma once
 
@@ -10,9 +10,18 @@ namespace mlx_paged::cpu::ISA {
 struct Workspace : ScoreWorkspace {
   alignas(Floats) float rescale[kWidePanelRows];
   alignas(Floats) float outputs[kTileRows * kMaxHeadDim];
-  TileBuffer staged_values, decoded_values;
-  PanelSoftmax softmax[kMaxPanels];
+  ReaderScratch values;
+  TileBuffer decoded_values;
+  PanelSoftmax softmax[kMaxTaskHeads][kMaxPanels];
   RowState states[kTileRows];
+};
+
+// One state for each row of each of a task's KV heads.
+struct HeadStates {
+  RowState* first;
+  int64_t stride;
+
+  RowState* of(int index) const { return first + index * stride; }
 };
 
 class TileAttention {
@@ -22,45 +31,29 @@ class TileAttention {
       const AttentionParams& params,
       const AttentionArrays& arrays,
       const QueryTile& tile,
-      int kv_head,
+      Range kv_heads,
       Workspace& workspace)
       : params_(params),
         arrays_(arrays),
         tile_(tile),
-        kv_head_(kv_head),
+        kv_heads_(kv_heads),
         work_(workspace),
-        scores_(type, params, arrays, tile, kv_head, workspace),
+        scores_(type, params, arrays, tile, kv_heads, workspace),
         output_stride_(vectors_for(params.value_dim) * kLanes) {}
 
-  // Sets one state for each row.
   template <class Format>
-  void run(Range keys, RowState* states) {
+  void run(Range keys, HeadStates states) {
     const Addressing addressing(params_, arrays_, tile_.sequence_index, tile_.sequence.length);
-    const TileReader<Format> k(
-        arrays_.k_cache, params_.k, arrays_.k_scales, params_.k_scale, params_.block_size, kv_head_,
-        params_.head_dim, work_.staged_keys);
-    const TileReader<Format> v(
-        arrays_.v_cache, params_.v, arrays_.v_scales, params_.v_scale, params_.block_size, kv_head_,
-        params_.value_dim, work_.staged_values);
-    const int rows = tile_.num_rows;
-    for (int row = 0; row < rows; ++row) {
-      states[row].clear(params_.value_dim);
-    }
-    TilePlaces places;
-    places.locate(addressing, take_tile(keys));
-    k.look_ahead(places, rows).finish();
-    v.look_ahead(places, rows).finish();
-    while (places.keys.begin < places.keys.end) {
+    TilePlaces places(addressing, keys);
+    TileReader<Format> k(keys_of(params_, arrays_), places, work_.keys);
+    TileReader<Format> v(values_of(params_, arrays_), places, work_.values);
+    k.request_all(kv_heads_);
+    v.request_all(kv_heads_);
+    clear(states);
+    while (!places.is_done()) {
       begin_stretch();
-      for (int i = 0; i < kStretchTiles && places.keys.begin < places.keys.end; ++i) {
-        const Range current = places.keys;
-        const Tile<Format> key_tile = k.read(places);
-        const Tile<Format> value_tile = v.read(places);
-        places.locate(addressing, take_tile(keys));
-        Lookahead next_keys = k.look_ahead(places, rows);
-        Lookahead next_values = v.look_ahead(places, rows);
-        const Step<Format> step{current, key_tile, value_tile, next_keys, next_values};
-        scores_.is_narrow ? attend_narrow(step) : attend_wide(step);
+      for (int i = 0; i < kStretchTiles && !places.is_done(); ++i) {
+        attend_tile(places, k, v);
       }
       end_stretch(states);
     }
@@ -73,6 +66,7 @@ class TileAttention {
 
   template <class Format>
   struct Step {
+    int kv_head;
     Range range;
     const Tile<Format>& keys;
     const Tile<Format>& values;
@@ -80,20 +74,65 @@ class TileAttention {
     Lookahead& next_values;
   };
 
-  float* output_of(int row) const { return work_.outputs + row * output_stride_; }
+  float* output_of(int kv_head, int row) const {
+    return work_.outputs + scores_.place_of(kv_head, row) * output_stride_;
+  }
 
-  void begin_stretch() {
-    for (int index = 0; index < scores_.num_panels; ++index) {
-      const Panel panel = scores_.panels[index];
-      work_.softmax[index].clear(panel);
-      std::fill_n(output_of(panel.rows.begin), panel.width * output_stride_, 0.0f);
+  PanelSoftmax& softmax_of(int kv_head, int panel) const {
+    return work_.softmax[kv_head - kv_heads_.begin][panel];
+  }
+
+  [[gnu::noinline]] void clear(HeadStates states) const {
+    for (int index = 0; index < kv_heads_.end - kv_heads_.begin; ++index) {
+      for (int row = 0; row < tile_.num_rows; ++row) {
+        states.of(index)[row].clear(params_.value_dim);
+      }
     }
   }
 
-  [[gnu::noinline]] void end_stretch(RowState* states) const {
-    for (int row = 0; row < tile_.num_rows; ++row) {
-      work_.softmax[row / scores_.panel_rows].merge_into(
-          states[row], row % scores_.panel_rows, output_of(row));
+  [[gnu::noinline]] void begin_stretch() const {
+    for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
+      for (int index = 0; index < scores_.num_panels; ++index) {
+        const Panel panel = scores_.panels[index];
+        softmax_of(head, index).clear(panel);
+        std::fill_n(output_of(head, panel.rows.begin), panel.width * output_stride_, 0.0f);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void end_stretch(HeadStates states) const {
+    for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
+      for (int row = 0; row < tile_.num_rows; ++row) {
+        softmax_of(head, row / scores_.panel_rows)
+            .merge_into(
+                states.of(head - kv_heads_.begin)[row], row % scores_.panel_rows,
+                output_of(head, row));
+      }
+    }
+  }
+
+  // Attends to a tile for each head in turn, and moves `places` on.
+  template <class Format>
+  void attend_tile(TilePlaces& places, TileReader<Format>& k, TileReader<Format>& v) {
+    const Range range = places.keys();
+    const int pairs = scores_.count_pairs(range);
+    k.find_keys(scores_.order_of_keys());
+    // Only in rows can hidden keys be left out.
+    v.find_keys(scores_.is_narrow && !scores_.hides_any(range) ? Order::columns : Order::rows);
+    for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
+      const Tile<Format>& keys = k.read(head);
+      const Tile<Format>& values = v.read(head);
+      int next_head = head + 1;
+      if (next_head == kv_heads_.end) {
+        next_head = kv_heads_.begin;
+        places.advance();
+        k.find_lines(kv_heads_);
+        v.find_lines(kv_heads_);
+      }
+      Lookahead next_keys = k.look_ahead(next_head, pairs);
+      Lookahead next_values = v.look_ahead(next_head, pairs);
+      const Step<Format> step{head, range, keys, values, next_keys, next_values};
+      scores_.is_narrow ? attend_narrow(step) : attend_wide(step);
     }
   }
 
@@ -106,7 +145,8 @@ class TileAttention {
   void attend_wide(const Step<Format>& stored) {
     const Tile<Float32> keys = stored.keys.decoded(work_.decoded_keys);
     const Tile<Float32> values = stored.values.decoded(work_.decoded_values);
-    const Step<Float32> step{stored.range, keys, values, stored.next_keys, stored.next_values};
+    const Step<Float32> step{stored.kv_head, stored.range,     keys,
+                             values,         stored.next_keys, stored.next_values};
     for (int index = 0; index < scores_.num_panels; ++index) {
       attend_panel<kWide>(index, step);
     }
@@ -116,26 +156,34 @@ class TileAttention {
   void attend_panel(int index, const Step<Format>& step) {
     const Panel panel = scores_.panels[index];
     const ScoreRules& rules = work_.rules[index];
-    const Range keys = scores_.score<Width>(index, step.range, step.keys, step.next_keys);
+    const Range keys =
+        scores_.score<Width>(step.kv_head, index, step.range, step.keys, step.next_keys);
     const int count = keys.end - keys.begin;
     if (count <= 0) {
       return;
     }
-    work_.softmax[index].update(count, work_.scores, work_.rescale);
+    softmax_of(step.kv_head, index).update(count, work_.scores, work_.rescale);
     step.values.template apply_scales<Width>(count, work_.scores);
+    float* outputs = output_of(step.kv_head, panel.rows.begin);
     if (rules.hides_any(keys) && !step.values.is_finite()) [[unlikely]] {
-      add_visible_values(panel, rules, keys, step.values);
+      add_visible_values(panel, rules, keys, step.values, outputs);
+    } else if constexpr (Width == kWide) {
+      add_values_wide(
+          work_.scores, panel, work_.rescale, step.values, count, step.next_values, outputs);
     } else {
-      add_values<Width>(
-          work_.scores, panel.width, panel.num_rows(), work_.rescale, step.values, count,
-          step.next_values, output_of(panel.rows.begin));
+      add_values_narrow<Width>(
+          work_.scores, work_.rescale, step.values, count, step.next_values, outputs);
     }
   }
 
   // A weight of zero does not hide a NaN or an infinity, so here hidden keys are left out.
   template <class Format>
   [[gnu::noinline]] void add_visible_values(
-      Panel panel, const ScoreRules& rules, Range keys, const Tile<Format>& values) {
+      Panel panel,
+      const ScoreRules& rules,
+      Range keys,
+      const Tile<Format>& values,
+      float* outputs) {
     for (int i = 0; i < panel.num_rows(); ++i) {
       const int row = panel.rows.begin + i;
       for (int vector = 0; vector < values.vectors; ++vector) {
@@ -145,7 +193,7 @@ class TileAttention {
             sum += work_.scores[key * panel.width + i] * values.at(key, vector);
           }
         }
-        float* output = output_of(row) + vector * kLanes;
+        float* output = outputs + i * output_stride_ + vector * kLanes;
         store(output, load(output) * work_.rescale[i] + sum);
       }
     }
@@ -154,7 +202,7 @@ class TileAttention {
   const AttentionParams& params_;
   const AttentionArrays& arrays_;
   const QueryTile& tile_;
-  const int kv_head_;
+  const Range kv_heads_;
   Workspace& work_;
   const TileScores scores_;
   const int output_stride_;

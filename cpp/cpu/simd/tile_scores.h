@@ -1,9 +1,11 @@
-// The logits of one query tile against tiles of keys, for one KV head, on one thread.
+// The logits of one query tile against tiles of keys, for some KV heads, on one thread.
 
 #pragma once
 
-#include "cpu/simd/products.h"
+#include "cpu/simd/narrow_products.h"
 #include "cpu/simd/score_rules.h"
+#include "cpu/simd/tile_reader.h"
+#include "cpu/simd/wide_products.h"
 
 namespace mlx_paged::cpu::ISA {
 
@@ -37,7 +39,8 @@ void parallel_with_workspace(int64_t count, double total_work, const Task& task)
 struct ScoreWorkspace {
   alignas(Floats) float scores[kTileKeys * kWidePanelRows];
   alignas(Floats) float queries[kTileRows * kMaxHeadDim];
-  TileBuffer staged_keys, decoded_keys;
+  ReaderScratch keys;
+  TileBuffer decoded_keys;
   ScoreRules rules[kMaxPanels];
 };
 
@@ -48,12 +51,13 @@ class TileScores {
       const AttentionParams& params,
       const AttentionArrays& arrays,
       const QueryTile& tile,
-      int kv_head,
+      Range kv_heads,
       ScoreWorkspace& workspace)
       : is_narrow(tile.num_rows <= kFewRows),
         panel_rows(is_narrow ? kBlockRows : kWidePanelRows),
         num_panels(ceil_div(tile.num_rows, panel_rows)),
         work_(workspace),
+        first_head_(kv_heads.begin),
         head_dim_(params.head_dim),
         query_stride_(vectors_for(params.head_dim) * kLanes) {
     for (int index = 0; index < num_panels; ++index) {
@@ -62,9 +66,32 @@ class TileScores {
       panels[index] = {
           {first, first + rows},
           is_narrow ? int(std::bit_ceil<unsigned>(rows)) : vectors_for(rows) * kLanes};
-      work_.rules[index].set_up(params, arrays, tile, kv_head, panels[index]);
-      pack_queries(type, params, arrays.q, tile, kv_head, panels[index]);
+      rows_per_head_ += panels[index].width;
+      work_.rules[index].set_up(params, arrays, tile, panels[index]);
     }
+    for (int kv_head = kv_heads.begin; kv_head < kv_heads.end; ++kv_head) {
+      for (int index = 0; index < num_panels; ++index) {
+        pack_queries(type, params, arrays.q, tile, kv_head, panels[index]);
+      }
+    }
+  }
+
+  // Of a row among those of all the heads, padding included.
+  int place_of(int kv_head, int row) const {
+    return (kv_head - first_head_) * rows_per_head_ + row;
+  }
+
+  // How many rows and keys the products pair up, padding included.
+  int count_pairs(Range keys) const {
+    return rows_per_head_ * ceil_div(keys.end - keys.begin, kMostKeysAtOnce) * kMostKeysAtOnce;
+  }
+
+  Order order_of_keys() const { return is_narrow ? Order::chunks : Order::rows; }
+
+  bool hides_any(Range keys) const {
+    return std::any_of(work_.rules, work_.rules + num_panels, [keys](const ScoreRules& rules) {
+      return rules.hides_any(keys);
+    });
   }
 
   // Calls visit(width, index) for each panel of a narrow tile, with the width as a type.
@@ -86,17 +113,19 @@ class TileScores {
 
   // Leaves a panel's logits in the workspace, and returns their keys: none, if it sees none.
   template <int Width, class Format>
-  INLINE Range score(int index, Range range, const Tile<Format>& tile, Lookahead& ahead) const {
+  INLINE Range
+  score(int kv_head, int index, Range range, const Tile<Format>& tile, Lookahead& ahead) const {
     const Panel panel = panels[index];
     const Range keys = work_.rules[index].trim(range);
     if (const int count = keys.end - keys.begin; count > 0) {
       if constexpr (Width == kWide) {
-        score_wide(queries_of(panel), panel.width, head_dim_, tile, count, ahead, work_.scores);
+        score_wide(
+            queries_of(kv_head, panel), panel.width, head_dim_, tile, count, ahead, work_.scores);
       } else {
-        score_narrow<Width>(queries_of(panel), tile, count, ahead, work_.scores);
+        score_narrow<Width>(queries_of(kv_head, panel), tile, count, ahead, work_.scores);
       }
       tile.template apply_scales<Width>(count, work_.scores);
-      work_.rules[index].apply(keys, work_.scores);
+      work_.rules[index].apply(kv_head, keys, work_.scores);
     }
     return keys;
   }
@@ -109,7 +138,9 @@ class TileScores {
   Panel panels[kMaxPanels];
 
  private:
-  float* queries_of(Panel panel) const { return work_.queries + panel.rows.begin * query_stride_; }
+  float* queries_of(int kv_head, Panel panel) const {
+    return work_.queries + place_of(kv_head, panel.rows.begin) * query_stride_;
+  }
 
   // Scales the queries, and lays them out as the panel's product wants them.
   void pack_queries(
@@ -119,7 +150,7 @@ class TileScores {
       const QueryTile& tile,
       int kv_head,
       Panel panel) {
-    float* packed = queries_of(panel);
+    float* packed = queries_of(kv_head, panel);
     if (panel.num_rows() < panel.width) {
       std::fill_n(packed, panel.width * query_stride_, 0.0f);
     }
@@ -127,25 +158,23 @@ class TileScores {
       const int row = panel.rows.begin + i;
       const int64_t first =
           tile.token(row) * params.q.token + tile.head(row, kv_head) * params.q.head;
-      alignas(Floats) float buffer[kMaxHeadDim];
-      float* query = is_narrow ? packed + i * query_stride_ : buffer;
+      alignas(Floats) float query[kMaxHeadDim];
       decode_row(type, q, first, params.q.dim, head_dim_, params.scale, query);
-      if (!is_narrow) {
+      if (is_narrow) {
+        for (int dim = 0; dim < head_dim_; dim += kLanes) {
+          store(packed + dim * panel.width + i * kLanes, load(query + dim));
+        }
+      } else {
         copy_elements(query, 1, packed + i, panel.width, head_dim_);
       }
     }
   }
 
   ScoreWorkspace& work_;
+  const int first_head_;
+  int rows_per_head_ = 0; // padding included
   const int head_dim_;
   const int query_stride_;
 };
-
-// Takes up to a tile's keys off the front.
-inline Range take_tile(Range& keys) {
-  const int begin = keys.begin;
-  keys.begin += std::min(kTileKeys, keys.end - begin);
-  return {begin, keys.begin};
-}
 
 } // namespace mlx_paged::cpu::ISA

@@ -1,9 +1,8 @@
-// Presents a tile of keys or values as rows with contiguous dims, whatever the cache's layout.
+// A tile of keys or values, as the products see it.
 
 #pragma once
 
 #include "cpu/simd/formats.h"
-#include "cpu/simd/lookahead.h"
 
 namespace mlx_paged::cpu::ISA {
 
@@ -12,51 +11,37 @@ struct alignas(Floats) TileBuffer {
   std::byte bytes[kTileKeys * kMaxHeadDim * sizeof(float)];
 };
 
-// Where a tile's tokens lie. It is worked out once, for K and V and for their prefetches.
-class TilePlaces {
- public:
-  [[gnu::noinline]] void locate(const Addressing& addressing, Range range) {
-    keys = range;
-    num_runs_ = 0;
-    addressing.for_each_run(range, [this](Run run) { runs_[num_runs_++] = run; });
-  }
-
-  // Calls visit(index in the tile of the run's first token, run).
-  template <class Visit>
-  void for_each_run(Visit visit) const {
-    for (int i = 0, first = 0; i < num_runs_; first += runs_[i++].count) {
-      visit(first, runs_[i]);
-    }
-  }
-
-  Range keys;
-
- private:
-  Run runs_[kTileKeys];
-  int num_runs_;
+// How a key's dims follow each other. Narrow panels read all three, and everything else only rows.
+enum class Order {
+  rows,    // side by side, in whole vectors that are padded with zero bits
+  chunks,  // kChunkBytes at a time, as in vLLM's K
+  columns, // one at a time, with each vector's worth of keys side by side, as in vLLM's V
 };
 
-// Rows hold whole vectors, padded with zero bits. Those past `count` repeat the last, so that
-// kernels need no special case for the end of a tile, and read no slot outside it.
+// Keys past `count` repeat the last, so that kernels need no special case for the end of a tile,
+// and read no slot outside it.
 template <class Format>
 struct Tile {
-  const typename Format::Stored* rows[kTileKeys];
+  using Stored = typename Format::Stored;
+
+  const Stored* origin;
+  int64_t offsets[kTileKeys];
   // With the format's unit, and padded so that a vector can be loaded at any key.
   float scales[kIsScaled<Format> ? kTileKeys + kLanes : 1];
   int count;
-  int vectors; // per row
+  int vectors; // per key
+  Order order = Order::rows;
+  int64_t stride; // between a key's chunks or columns
 
+  const Stored* row(int64_t key) const { return origin + offsets[key]; }
   float scale(int key) const { return kIsScaled<Format> ? scales[key] : 1; }
 
   // Before the scale.
-  Floats at(int key, int vector) const { return Format::decode(rows[key] + vector * kLanes); }
+  Floats at(int key, int vector) const { return Format::decode(row(key) + vector * kLanes); }
 
-  void close(int num_rows) {
-    count = num_rows;
-    std::fill(rows + count, rows + kTileKeys, rows[count - 1]);
-    if constexpr (kIsScaled<Format>) {
-      store(scales + count, Floats{});
-    }
+  void close(int num_keys) {
+    count = num_keys;
+    std::fill(offsets + count, offsets + kTileKeys, offsets[count - 1]);
   }
 
   // Multiplies a narrow panel's scores or weights by their keys' scales, which costs far less than
@@ -82,145 +67,23 @@ struct Tile {
   }
 
   // A packed and scaled copy in float32, for when many rows will use it.
-  Tile<Float32> decoded(TileBuffer& buffer) const {
+  [[gnu::noinline]] Tile<Float32> decoded(TileBuffer& buffer) const {
+    float* const target = reinterpret_cast<float*>(buffer.bytes);
+    const int dims = vectors * kLanes;
     Tile<Float32> copy;
+    copy.origin = target;
     copy.vectors = vectors;
     for (int key = 0; key < count; ++key) {
-      float* row = reinterpret_cast<float*>(buffer.bytes) + key * vectors * kLanes;
-      for (int vector = 0; vector < vectors; ++vector) {
-        store(row + vector * kLanes, at(key, vector) * scale(key));
+      const Stored* source = row(key);
+      const float factor = scale(key);
+      for (int dim = 0; dim < dims; dim += kLanes) {
+        store(target + key * dims + dim, Format::decode(source + dim) * factor);
       }
-      copy.rows[key] = row;
+      copy.offsets[key] = key * dims;
     }
     copy.close(count);
     return copy;
   }
-};
-
-// Reads one head of one sequence from the K or the V cache.
-template <class Format>
-class TileReader {
-  using Stored = typename Format::Stored;
-
- public:
-  TileReader(
-      const void* cache,
-      const CacheLayout& layout,
-      const float* scales,
-      const ScaleLayout& scale_layout,
-      int block_size,
-      int head,
-      int dims,
-      TileBuffer& staging)
-      : cache_(static_cast<const Stored*>(cache)),
-        layout_(layout),
-        scales_(scales),
-        scale_layout_(scale_layout),
-        block_size_(block_size),
-        head_(head),
-        dims_(dims),
-        staging_(reinterpret_cast<Stored*>(staging.bytes)) {}
-
-  // The tile is good until the next read.
-  [[gnu::noinline]] Tile<Format> read(const TilePlaces& places) const {
-    Tile<Format> tile;
-    tile.vectors = vectors_for(dims_);
-    const int padded_dims = tile.vectors * kLanes;
-    places.for_each_run([&](int first, Run run) {
-      const Stored* rows = cache_ + slot_offset(layout_, run.block, head_, run.slot);
-      int64_t stride = layout_.slot_stride;
-      if (!has_contiguous_dims() || padded_dims != dims_) {
-        Stored* staged = staging_ + first * padded_dims;
-        if (padded_dims != dims_) {
-          std::fill_n(staged, run.count * padded_dims, 0);
-        }
-        read_slots(layout_, rows, run.count, dims_, staged, padded_dims);
-        rows = staged;
-        stride = padded_dims;
-      }
-      for (int i = 0; i < run.count; ++i) {
-        tile.rows[first + i] = rows + i * stride;
-      }
-      if constexpr (kIsScaled<Format>) {
-        read_scales(run, tile.scales + first);
-      }
-    });
-    tile.close(places.keys.end - places.keys.begin);
-    return tile;
-  }
-
-  // Paced for a product of `num_rows` rows with each key.
-  [[gnu::noinline]] Lookahead look_ahead(const TilePlaces& places, int num_rows) const {
-    if (kIsScaled<Format> && scales_) {
-      places.for_each_run([&](int, Run run) {
-        Lookahead::request(scale_at(run.block, run.slot));
-        Lookahead::request(scale_at(run.block, run.slot + run.count - 1));
-      });
-    }
-    const int key_work = num_rows * vectors_for(dims_);
-    return has_contiguous_dims() || block_size_ <= kTileKeys ? look_ahead_by_slot(places, key_work)
-                                                             : look_ahead_by_pack(places, key_work);
-  }
-
- private:
-  // Where a short block interleaves its tokens, each stands for an equal share of its memory.
-  Lookahead look_ahead_by_slot(const TilePlaces& places, int key_work) const {
-    Lookahead ahead(dims_ * sizeof(Stored), key_work);
-    const int64_t stride = has_contiguous_dims() ? layout_.slot_stride : dims_;
-    places.for_each_run([&](int, Run run) {
-      const Stored* block = cache_ + slot_offset(layout_, run.block, head_, 0);
-      ahead.add_rows(block + run.slot * stride, stride * int{sizeof(Stored)}, run.count);
-    });
-    return ahead;
-  }
-
-  // In a long block that interleaves its tokens, a run is one stretch of memory for each pack of
-  // dims: too many streams for the processor to follow. Most such tiles are a single run.
-  Lookahead look_ahead_by_pack(const TilePlaces& places, int key_work) const {
-    const int pack = std::max(layout_.pack, 1);
-    const int64_t stride = layout_.pack > 0 ? layout_.pack_stride : layout_.dim_stride;
-    Lookahead ahead(kTileKeys * pack * sizeof(Stored), kTileKeys * key_work * pack / dims_);
-    places.for_each_run([&](int first, Run run) {
-      if (first == 0 && layout_.slot_stride == pack) {
-        const Stored* slots = cache_ + slot_offset(layout_, run.block, head_, run.slot);
-        ahead.add_rows(slots, stride * int{sizeof(Stored)}, dims_ / pack);
-      }
-    });
-    return ahead;
-  }
-
-  const float* scale_at(int block, int slot) const {
-    return scales_ + slot_offset(scale_layout_, block, head_, slot);
-  }
-
-  // May write up to a vector past the run's end.
-  void read_scales(Run run, float* target) const {
-    const float* source = scales_ ? scale_at(run.block, run.slot) : &scale_layout_.value;
-    const int64_t stride = scales_ ? scale_layout_.slot_stride : 0;
-    int i = 0;
-    for (; stride == 0 && i < run.count; i += kLanes) {
-      store(target + i, splat(*source * Format::kUnit));
-    }
-    for (; stride == 1 && i + kLanes <= run.count; i += kLanes) {
-      store(target + i, load(source + i) * Format::kUnit);
-    }
-    for (; i < run.count; ++i) {
-      target[i] = source[i * stride] * Format::kUnit;
-    }
-  }
-
-  bool has_contiguous_dims() const {
-    return layout_.dim_stride == 1 && (layout_.pack == 0 || layout_.pack_stride == layout_.pack);
-  }
-
-  const Stored* cache_;
-  const CacheLayout& layout_;
-  const float* scales_; // null: scale_layout_.value
-  const ScaleLayout& scale_layout_;
-  int block_size_;
-  int head_;
-  int dims_;
-  Stored* staging_;
 };
 
 } // namespace mlx_paged::cpu::ISA

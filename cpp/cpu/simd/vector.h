@@ -83,6 +83,50 @@ Floats repeat_lanes(Floats values, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(values, values, (Lane / Times)...);
 }
 
+template <int First, int... Lane>
+Floats every_other_lane(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (First + 2 * Lane)...);
+}
+
+// rows[row][0][lane] = source[lane * Rows + row], where Rows is a power of two.
+template <int Rows>
+INLINE inline void load_deinterleaved(const float* source, Floats (&rows)[Rows][1]) {
+  UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    rows[row][0] = load(source + row * kLanes);
+  }
+  UNROLL
+  for (int round = 1; round < Rows; round *= 2) {
+    Floats before[Rows];
+    std::memcpy(before, rows, sizeof before);
+    UNROLL
+    for (int i = 0; i < Rows / 2; ++i) {
+      rows[i][0] = every_other_lane<0>(before[2 * i], before[2 * i + 1], kEachLane);
+      rows[i + Rows / 2][0] = every_other_lane<1>(before[2 * i], before[2 * i + 1], kEachLane);
+    }
+  }
+}
+
+template <class Half, int... Lane>
+auto concatenate(Half low, Half high, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(low, high, Lane...);
+}
+
+// Count chunks that are `stride` elements apart, side by side in one register.
+template <int Count, class T>
+INLINE inline auto join_chunks(const T* first, int64_t stride) {
+  if constexpr (Count == 1) {
+    uint64_t __attribute__((vector_size(kChunkBytes))) chunk;
+    std::memcpy(&chunk, first, sizeof chunk);
+    return chunk;
+  } else {
+    return concatenate(
+        join_chunks<Count / 2>(first, stride),
+        join_chunks<Count / 2>(first + Count / 2 * stride, stride),
+        std::make_integer_sequence<int, Count * kChunkBytes / sizeof(uint64_t)>());
+  }
+}
+
 // Gives each lane the maximum of the lanes that are a multiple of `period`, a power of two, away.
 template <int Distance = kLanes / 2, class Vector>
 Vector periodic_max(Vector values, int period) {
