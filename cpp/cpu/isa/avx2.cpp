@@ -39,6 +39,18 @@ inline __m128i load_int8_as_halves(const uint8_t* source) {
   return _mm_cvtepi8_epi16(load_bytes(source));
 }
 
+inline __m256i load_int8_pair_as_halves(const uint8_t* source) {
+  return _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+inline __m128i lower_lanes(__m256i halves) {
+  return _mm256_castsi256_si128(halves);
+}
+
+inline __m128i upper_lanes(__m256i halves) {
+  return _mm256_extracti128_si256(halves, 1);
+}
+
 inline __m256i load_int8(const uint8_t* source) {
   return _mm256_cvtepi8_epi32(load_bytes(source));
 }

@@ -33,6 +33,18 @@ inline __m256i load_int8_as_halves(const uint8_t* source) {
   return _mm256_cvtepi8_epi16(load_bytes(source));
 }
 
+inline __m512i load_int8_pair_as_halves(const uint8_t* source) {
+  return _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+}
+
+inline __m256i lower_lanes(__m512i halves) {
+  return _mm512_castsi512_si256(halves);
+}
+
+inline __m256i upper_lanes(__m512i halves) {
+  return _mm512_extracti64x4_epi64(halves, 1);
+}
+
 inline __m512i load_int8(const uint8_t* source) {
   return _mm512_cvtepi8_epi32(load_bytes(source));
 }

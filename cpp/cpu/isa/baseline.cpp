@@ -37,6 +37,18 @@ inline __m128i load_int8_as_halves(const uint8_t* source) {
   return _mm_srai_epi16(load_as_upper_bytes(source), 8);
 }
 
+inline __m128i load_int8_pair_as_halves(const uint8_t* source) {
+  return _mm_unpacklo_epi64(load_int8_as_halves(source), load_int8_as_halves(source + kLanes));
+}
+
+inline __m128i lower_lanes(__m128i halves) {
+  return halves;
+}
+
+inline __m128i upper_lanes(__m128i halves) {
+  return _mm_unpackhi_epi64(halves, halves);
+}
+
 inline __m128i load_int8(const uint8_t* source) {
   return _mm_srai_epi32(to_upper_halves(load_as_upper_bytes(source)), 24);
 }

@@ -31,12 +31,24 @@ inline uint8x8_t load_bytes(const uint8_t* source) {
   return vcreate_u8(bytes);
 }
 
-inline int16x4_t load_int8_as_halves(const uint8_t* source) {
-  return vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_bytes(source))));
+inline uint16x4_t load_int8_as_halves(const uint8_t* source) {
+  return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_bytes(source)))));
+}
+
+inline uint16x8_t load_int8_pair_as_halves(const uint8_t* source) {
+  return vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(source))));
+}
+
+inline uint16x4_t lower_lanes(uint16x8_t halves) {
+  return vget_low_u16(halves);
+}
+
+inline uint16x4_t upper_lanes(uint16x8_t halves) {
+  return vget_high_u16(halves);
 }
 
 inline int32x4_t load_int8(const uint8_t* source) {
-  return vmovl_s16(load_int8_as_halves(source));
+  return vmovl_s16(vreinterpret_s16_u16(load_int8_as_halves(source)));
 }
 
 inline uint32x4_t load_uint8(const uint8_t* source) {

@@ -47,10 +47,22 @@ struct Fp8 {
   using Stored = uint8_t;
   static constexpr float kUnit = 256;
   static Floats decode(const Stored* source) {
-    using Register = decltype(load_halves(nullptr));
-    using Halves = uint16_t __attribute__((vector_size(sizeof(Register))));
-    const Halves two_signs = Halves(load_int8_as_halves(source)) << 7;
-    return from_float16(Register(two_signs ^ ((two_signs + 0x80) & 0x4000)));
+    return from_float16(to_halves(load_int8_as_halves(source)));
+  }
+
+  // Two vectors' halves fill one register, and so share the work on their bits.
+  static void decode_pair(const Stored* source, Floats* pair) {
+    const auto halves = to_halves(load_int8_pair_as_halves(source));
+    pair[0] = from_float16(lower_lanes(halves));
+    pair[1] = from_float16(upper_lanes(halves));
+  }
+
+ private:
+  template <class Register>
+  static Register to_halves(Register extended) {
+    typedef uint16_t Halves __attribute__((vector_size(sizeof(Register))));
+    const Halves two_signs = Halves(extended) << 7;
+    return Register(two_signs ^ ((two_signs + 0x80) & 0x4000));
   }
 };
 
@@ -62,9 +74,16 @@ constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
 
 template <class Format, int Count>
 INLINE inline void decode_vectors(const typename Format::Stored* source, Floats (&target)[Count]) {
-  UNROLL
-  for (int i = 0; i < Count; ++i) {
-    target[i] = Format::decode(source + i * kLanes);
+  if constexpr (Count % 2 == 0 && std::is_same_v<Format, Fp8>) {
+    UNROLL
+    for (int i = 0; i < Count; i += 2) {
+      Format::decode_pair(source + i * kLanes, target + i);
+    }
+  } else {
+    UNROLL
+    for (int i = 0; i < Count; ++i) {
+      target[i] = Format::decode(source + i * kLanes);
+    }
   }
 }
 
