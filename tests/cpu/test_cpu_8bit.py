@@ -31,11 +31,17 @@ def test_scales_come_before_the_cap_and_split_with_the_keys(kernels):
 
 
 @every_format
-@pytest.mark.parametrize("group", [1, 16], ids=["few_rows", "many_rows"])
-def test_every_code_converts_exactly(kernels, cache_format, group):
-    """A lone token's value is the output."""
-    batch = make_batch([1], cache_format=cache_format, kv_heads=1, group=group, dims=(8, 256))
-    batch.v[batch.slots(0, 0)] = codes = np.arange(256).astype(batch.v.dtype)
+@pytest.mark.parametrize(
+    ("group", "dtype"),
+    [(1, "float32"), (4, "bfloat16"), (21, "float32")],
+    ids=["few_rows", "pairs", "many_rows"],
+)
+def test_every_code_converts_exactly(kernels, cache_format, group, dtype):
+    """Two tokens with one value and equal weights give that value."""
+    shape = {"dtype": dtype, "kv_heads": 1, "group": group, "dims": (8, 256)}
+    batch = make_batch([2], cache_format=cache_format, **shape)
+    batch.q[:] = 0
+    batch.v[batch.slots(0, np.arange(2))] = codes = np.arange(256).astype(batch.v.dtype)
     batch.v_scales = 0.5
     out, _ = batch.attend(kernels)
     np.testing.assert_array_equal(
@@ -43,12 +49,13 @@ def test_every_code_converts_exactly(kernels, cache_format, group):
     )
 
 
-@pytest.mark.parametrize("queries", [3, 20], ids=["few_rows", "many_rows"])
+@pytest.mark.parametrize("queries", [3, 21], ids=["few_rows", "many_rows"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("array", ["k", "v", "k_scales", "v_scales"])
-def test_nan_reaches_only_the_queries_that_see_it(kernels, queries, array):
-    batch = make_batch([100], [queries], cache_format="fp8")
+def test_nan_reaches_only_the_queries_that_see_it(kernels, queries, dtype, array):
+    batch = make_batch([100], [queries], dtype=dtype, cache_format="fp8")
     expected, _ = batch.reference()
     getattr(batch, array)[batch.slots(0, 98)] = np.nan if array.endswith("scales") else 0xFF
     out, _ = batch.attend(kernels)
     assert np.isnan(out[-2:]).all()
-    assert_rows_close(out[:-2], expected[:-2], "float32")
+    assert_rows_close(out[:-2], expected[:-2], dtype)

@@ -4,28 +4,51 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cpu_arrays import LAYOUTS, TYPES, assert_rows_close, encode, scattered
+from cpu_arrays import FORMATS, LAYOUTS, TYPES, assert_rows_close, encode, scattered
 from cpu_batches import make_batch
 
-both_products = pytest.mark.parametrize("queries", [1, 20], ids=["few_rows", "many_rows"])
+both_products = pytest.mark.parametrize("queries", [1, 21], ids=["few_rows", "many_rows"])
 
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_types_and_layouts(kernels, dtype, layout):
     shape = {"dtype": dtype, "layouts": (layout, layout), "dims": (64, 40)}
-    make_batch([150, 37, 90], [1, 3, 20], **shape).check(kernels)
+    make_batch([150, 37, 90], [1, 3, 21], **shape).check(kernels)
+
+
+@pytest.mark.parametrize("layouts", [("plain", "plain"), ("packed", "transposed")], ids="-".join)
+@pytest.mark.parametrize(
+    ("dtype", "cache_format"),
+    [*((x, "plain") for x in TYPES), *(("bfloat16", x) for x in FORMATS[1:])],
+)
+def test_decodes_read_the_cache_in_place(kernels, layouts, dtype, cache_format):
+    """Every width of panel, on whole and partial tiles. Some processors take bfloat16 in pairs."""
+    shape = {"dtype": dtype, "cache_format": cache_format, "layouts": layouts, "dims": (96, 160)}
+    lens, queries = [80, 97, 150, 64, 131], [1, 2, 3, 5, 8]
+    make_batch(lens, queries, group=1, causal=False, **shape).check(kernels)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("kv_heads", [3, 11])
+def test_heads_that_share_a_task_keep_apart(kernels, kv_heads, threads):
+    """With three threads, the long context is split too."""
+    slopes, sinks = np.linspace([0, -2], [0.01, 5], 3 * kv_heads, dtype=np.float32).T
+    shape = {"kv_heads": kv_heads, "group": 3, "dims": (16, 16), "cache_format": "int8"}
+    batch = make_batch([4200, 70, 9, 30], [1, 5, 2, 6], alibi_slopes=slopes, sinks=sinks, **shape)
+    batch.check(replace(kernels, threads=threads))
 
 
 @pytest.mark.parametrize("group", [1, 3])
 def test_every_count_of_rows(kernels, group):
-    queries = [*range(11), 15, 16, 17, 33, 49, 64, 65]
+    queries = [*range(11), 12, 13, 16, 17, 20, 21, 33, 49, 64, 65]
     make_batch([70] * len(queries), queries, kv_heads=1, group=group).check(kernels)
 
 
 @pytest.mark.parametrize("dims", [(8, 8), (24, 120), (128, 128), (248, 72), (576, 512), (8, 576)])
-def test_head_sizes(kernels, dims):
-    make_batch([66, 9, 30], [1, 4, 12], dtype="float16", group=1, dims=dims).check(kernels)
+@pytest.mark.parametrize("dtype", TYPES[1:])
+def test_head_sizes(kernels, dims, dtype):
+    make_batch([66, 10, 30], [1, 6, 21], dtype=dtype, group=1, dims=dims).check(kernels)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +93,7 @@ def test_split_contexts_count_sinks_and_distances_once(kernels, queries, threads
     batch.check(replace(kernels, threads=threads))
 
 
-@pytest.mark.parametrize("group", [1, 9])
+@pytest.mark.parametrize("group", [1, 21])
 def test_float32_sums_do_not_drift_over_100k_tokens(kernels, group):
     batch = make_batch([100_000], kv_heads=1, group=group, dims=(8, 8))
     batch.q[0, 0] = 0  # equal terms round the same way each time
@@ -92,7 +115,7 @@ def test_softcap_saturates(kernels):
     assert (batch.attend(kernels)[0] == 1).all()
 
 
-@pytest.mark.parametrize("queries", [3, 20], ids=["few_rows", "many_rows"])
+@pytest.mark.parametrize("queries", [3, 21], ids=["few_rows", "many_rows"])
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("cache", ["k", "v"])
 def test_nan_reaches_only_the_queries_that_see_it(kernels, queries, dtype, cache):
@@ -105,10 +128,12 @@ def test_nan_reaches_only_the_queries_that_see_it(kernels, queries, dtype, cache
     assert_rows_close(out[:-2], expected[:-2], dtype)
 
 
-def test_a_token_that_the_tree_hides_may_hold_nan(kernels):
-    batch = make_batch([70], [4], tree_mask=np.tile([True, False, True, True], (4, 1)))
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_a_token_that_the_tree_hides_may_hold_nan(kernels, layout):
+    tree = np.tile([True, False, True, True], (4, 1))
+    batch = make_batch([80], [4], layouts=(layout, layout), tree_mask=tree)
     expected, _ = batch.reference()
-    batch.k[batch.slots(0, 67)] = batch.v[batch.slots(0, 67)] = np.nan
+    batch.k[batch.slots(0, 77)] = batch.v[batch.slots(0, 77)] = np.nan
     assert_rows_close(batch.attend(kernels)[0], expected, "float32")
 
 

@@ -39,7 +39,7 @@ inline __m128i load_int8_as_halves(const uint8_t* source) {
   return _mm_cvtepi8_epi16(load_bytes(source));
 }
 
-inline __m256i load_int8_pair_as_halves(const uint8_t* source) {
+inline __m256i fill_with_int8_as_halves(const uint8_t* source) {
   return _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
 }
 

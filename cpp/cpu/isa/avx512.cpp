@@ -5,6 +5,7 @@
 #include "cpu/isa/isa.h"
 
 #define ISA avx512
+#define PAIRS_HEADER "cpu/isa/avx512_pairs.h"
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 
 namespace mlx_paged::cpu::ISA {
@@ -33,7 +34,7 @@ inline __m256i load_int8_as_halves(const uint8_t* source) {
   return _mm256_cvtepi8_epi16(load_bytes(source));
 }
 
-inline __m512i load_int8_pair_as_halves(const uint8_t* source) {
+inline __m512i fill_with_int8_as_halves(const uint8_t* source) {
   return _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
 }
 

@@ -37,7 +37,7 @@ inline __m128i load_int8_as_halves(const uint8_t* source) {
   return _mm_srai_epi16(load_as_upper_bytes(source), 8);
 }
 
-inline __m128i load_int8_pair_as_halves(const uint8_t* source) {
+inline __m128i fill_with_int8_as_halves(const uint8_t* source) {
   return _mm_unpacklo_epi64(load_int8_as_halves(source), load_int8_as_halves(source + kLanes));
 }
 

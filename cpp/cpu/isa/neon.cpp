@@ -35,7 +35,7 @@ inline uint16x4_t load_int8_as_halves(const uint8_t* source) {
   return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_bytes(source)))));
 }
 
-inline uint16x8_t load_int8_pair_as_halves(const uint8_t* source) {
+inline uint16x8_t fill_with_int8_as_halves(const uint8_t* source) {
   return vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_u8(vld1_u8(source))));
 }
 

@@ -51,10 +51,10 @@ struct Fp8 {
   }
 
   // Two vectors' halves fill one register, and so share the work on their bits.
-  static void decode_pair(const Stored* source, Floats* pair) {
-    const auto halves = to_halves(load_int8_pair_as_halves(source));
-    pair[0] = from_float16(lower_lanes(halves));
-    pair[1] = from_float16(upper_lanes(halves));
+  static void decode_two(const Stored* source, Floats* target) {
+    const auto halves = to_halves(fill_with_int8_as_halves(source));
+    target[0] = from_float16(lower_lanes(halves));
+    target[1] = from_float16(upper_lanes(halves));
   }
 
  private:
@@ -71,21 +71,6 @@ constexpr bool kIsScaled = sizeof(typename Format::Stored) == 1;
 
 template <class Format>
 constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
-
-template <class Format, int Count>
-INLINE inline void decode_vectors(const typename Format::Stored* source, Floats (&target)[Count]) {
-  if constexpr (Count % 2 == 0 && std::is_same_v<Format, Fp8>) {
-    UNROLL
-    for (int i = 0; i < Count; i += 2) {
-      Format::decode_pair(source + i * kLanes, target + i);
-    }
-  } else {
-    UNROLL
-    for (int i = 0; i < Count; ++i) {
-      target[i] = Format::decode(source + i * kLanes);
-    }
-  }
-}
 
 template <class Visit>
 void with_format(FloatType type, Visit visit) {

@@ -51,7 +51,7 @@ class TileMasses {
       const Tile<Format>& stored = k.read(kv_head);
       places.advance();
       k.find_lines({kv_head, kv_head + 1});
-      Lookahead ahead = k.look_ahead(kv_head, scores_.count_pairs(current));
+      Lookahead ahead = k.look_ahead(kv_head, scores_.count_products(current));
       if (scores_.is_narrow) {
         scores_.for_each_narrow_panel([&](auto width, int index) {
           add_weights(index, scores_.score<width>(head_, index, current, stored, ahead), masses);

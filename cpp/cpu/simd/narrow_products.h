@@ -9,39 +9,52 @@
 
 namespace mlx_paged::cpu::ISA {
 
-// A tile is lines of vectors. A line is a key, but in columns it is a dim.
+// Pairs where they apply. Fewer rows would not repay their decoding.
+template <int Width, class Format>
+using PairsFor = std::conditional_t<
+    Width == kBlockRows && (kIsScaled<Format> || std::is_same_v<Format, BFloat16>),
+    Pairs,
+    Singles>;
+
+// A tile is lines of operands. A line is a key, but in columns it is a dim.
 template <Order InOrder, class Format>
 INLINE inline auto* start_of_line(const Tile<Format>& tile, int64_t line) {
   return InOrder == Order::columns ? tile.origin + line * tile.stride : tile.row(line);
 }
 
-template <Order InOrder, class Format, class Stored, int Count>
+template <Order InOrder, class Operands, class Format, class Stored, int Count>
 INLINE inline void decode_line(
-    const Tile<Format>& tile, const Stored* start, int64_t vector, Floats (&target)[Count]) {
+    const Tile<Format>& tile,
+    const Stored* start,
+    uint64_t first,
+    typename Operands::Vector (&target)[Count]) {
   constexpr int kChunk = kChunkElements<Stored>;
-  if constexpr (InOrder == Order::rows) {
-    decode_vectors<Format>(start + vector * kLanes, target);
-  } else if constexpr (InOrder == Order::chunks && Count * kLanes <= kChunk) {
-    constexpr uint64_t kVectors = kChunk / kLanes;
-    const int64_t chunk = vector / kVectors;
-    decode_vectors<Format>(start + chunk * tile.stride + vector % kVectors * kLanes, target);
-  } else {
-    UNROLL
-    for (int i = 0; i < Count; ++i) {
-      if constexpr (InOrder == Order::columns) {
-        target[i] = Format::decode(start + tile.offsets[(vector + i) * kLanes]);
-      } else {
-        constexpr int kChunks = kLanes / kChunk;
-        const Stored* first = start + (vector + i) * kChunks * tile.stride;
-        const auto joined = join_chunks<kChunks>(first, tile.stride);
-        target[i] = Format::decode(reinterpret_cast<const Stored*>(&joined));
-      }
+  constexpr int kElements = Operands::kPerLane * kLanes; // of one operand
+  constexpr int kAtOnce =
+      InOrder == Order::columns ? 1 : std::min(Count, Operands::template kDecodedAtOnce<Format>);
+  UNROLL
+  for (int i = 0; i < Count; i += kAtOnce) {
+    const auto decode = [&](const void* source) INLINE {
+      Operands::template decode<Format, kAtOnce>(static_cast<const Stored*>(source), target + i);
+    };
+    const uint64_t operand = first + i;
+    if constexpr (InOrder == Order::rows) {
+      decode(start + operand * kElements);
+    } else if constexpr (InOrder == Order::columns) {
+      decode(start + tile.offsets[operand * kElements]);
+    } else if constexpr (kAtOnce * kElements <= kChunk) {
+      constexpr int kPerChunk = kChunk / kElements;
+      decode(start + int64_t(operand / kPerChunk) * tile.stride + operand % kPerChunk * kElements);
+    } else {
+      const Stored* chunk = start + int64_t(operand) * (kElements / kChunk) * tile.stride;
+      const auto joined = join_chunks<kAtOnce * kElements / kChunk>(chunk, tile.stride);
+      decode(&joined);
     }
   }
 }
 
-// results[line][row] = the dot product of a tile's line with a row of factors[vector][row].
-template <int Width, Order InOrder, class Format>
+// results[line][row] = the dot product of a tile's line with a row of factors[operand][row].
+template <int Width, Order InOrder, class Operands, class Format>
 [[gnu::noinline]] void dot_lines(
     const float* factors,
     const Tile<Format>& tile,
@@ -49,6 +62,7 @@ template <int Width, Order InOrder, class Format>
     int vectors,
     Lookahead& shared_ahead,
     float* __restrict results) {
+  using Vector = typename Operands::Vector;
   constexpr int kLines = std::min(4, kNarrowSums / Width);
   Lookahead ahead = shared_ahead; // a copy stays in registers
   for (int64_t first = 0; first < num_lines; first += kLines) {
@@ -58,23 +72,21 @@ template <int Width, Order InOrder, class Format>
       starts[line] = opaque(start_of_line<InOrder>(tile, first + line));
     }
     Floats sums[Width][kLines] = {};
-    for_each_block<2>(0, vectors, [&](auto size, int64_t vector) INLINE {
-      constexpr int kVectors = size;
-      ahead.step<kLines * kVectors * kVectorBytes<Format>>(kLines * kVectors * Width);
-      Floats decoded[kLines][kVectors];
+    for_each_block<2>(0, vectors / Operands::kPerLane, [&](auto size, int64_t operand) INLINE {
+      constexpr int kOperands = size;
+      constexpr int kVectors = kLines * kOperands * Operands::kPerLane;
+      ahead.step<kVectors * kVectorBytes<Format>>(kVectors * Width);
+      Vector decoded[kLines][kOperands];
       UNROLL
       for (int line = 0; line < kLines; ++line) {
-        decode_line<InOrder>(tile, starts[line], vector, decoded[line]);
+        decode_line<InOrder, Operands>(tile, starts[line], operand, decoded[line]);
       }
       UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        Floats across[kLines];
-        UNROLL
-        for (int line = 0; line < kLines; ++line) {
-          across[line] = decoded[line][i];
-        }
-        const float* rows = factors + (vector + i) * Width * kLanes;
-        add_products([&](int row) INLINE { return load(rows + row * kLanes); }, across, sums);
+      for (int i = 0; i < kOperands; ++i) {
+        const float* rows = factors + (operand + i) * Width * kLanes;
+        add_products(
+            [&](int row) INLINE { return Vector(load(rows + row * kLanes)); },
+            [&](int line) INLINE { return decoded[line][i]; }, sums);
       }
     });
     Floats by_line[kLines * Width];
@@ -87,37 +99,48 @@ template <int Width, Order InOrder, class Format>
   shared_ahead = ahead;
 }
 
-// Dims lie along the lanes, so that keys are used as they are stored. `queries` is [vector][row].
-template <int Width, class Format>
+// Dims lie along the lanes, so that keys are used as they are stored. `queries` is [operand][row].
+template <int Width, class Operands, class Format>
 void score_narrow(
     const float* queries, const Tile<Format>& keys, int count, Lookahead& ahead, float* scores) {
   if (keys.order == Order::chunks) {
-    dot_lines<Width, Order::chunks>(queries, keys, count, keys.vectors, ahead, scores);
+    dot_lines<Width, Order::chunks, Operands>(queries, keys, count, keys.vectors, ahead, scores);
   } else {
-    dot_lines<Width, Order::rows>(queries, keys, count, keys.vectors, ahead, scores);
+    dot_lines<Width, Order::rows, Operands>(queries, keys, count, keys.vectors, ahead, scores);
   }
 }
 
-template <int Width, class Format>
+// The counts of keys and of vectors must both be multiples of Operands::kPerLane.
+template <int Width, class Operands, class Format>
 [[gnu::noinline]] void add_value_rows(
-    const float* weights,
+    float* weights,
     const float* rescale,
     const Tile<Format>& values,
     int count,
     Lookahead& shared_ahead,
     float* outputs) {
+  constexpr int kKeys = Operands::kPerLane;
   constexpr int kMostVectors = std::min(8, kNarrowSums / Width);
   const int vectors = values.vectors;
+  Operands::template pack_weights<Width>(weights, count);
   Lookahead ahead = shared_ahead;
-  for_each_block<kMostVectors>(0, vectors, [&](auto size, int64_t first) INLINE {
+  for_each_block<kMostVectors, kKeys>(0, vectors, [&](auto size, int64_t first) INLINE {
     constexpr int kVectors = size;
     const auto* origin = values.origin + first * kLanes;
     Floats sums[Width][kVectors] = {};
-    for (int64_t key = 0; key < count; ++key) {
-      ahead.step<kVectors * kVectorBytes<Format>>(kVectors * Width);
-      Floats decoded[kVectors];
-      decode_vectors<Format>(opaque(origin + values.offsets[key]), decoded);
-      add_products([&](int row) INLINE { return weights[key * Width + row]; }, decoded, sums);
+    const float* factors = weights;
+    for (int64_t key = 0; key < count; key += kKeys, factors += Width) {
+      ahead.step<kKeys * kVectors * kVectorBytes<Format>>(kKeys * kVectors * Width);
+      const typename Format::Stored* rows[kKeys];
+      UNROLL
+      for (int i = 0; i < kKeys; ++i) {
+        rows[i] = opaque(origin + values.offsets[key + i]);
+      }
+      typename Operands::Vector decoded[kVectors];
+      Operands::template decode_across<Format, kVectors>(rows, decoded);
+      add_products(
+          [&](int row) INLINE { return Operands::broadcast(factors[row]); },
+          [&](int vector) INLINE { return decoded[vector]; }, sums);
     }
     update_outputs(sums, rescale, outputs + first * kLanes, vectors * kLanes);
   });
@@ -139,7 +162,8 @@ template <int Width, class Format>
     std::memcpy(weights + key * Width, rows, sizeof rows);
   }
   alignas(Floats) float sums[kMaxHeadDim * Width];
-  dot_lines<Width, Order::columns>(weights, values, dims, values.count / kLanes, ahead, sums);
+  dot_lines<Width, Order::columns, Singles>(
+      weights, values, dims, values.count / kLanes, ahead, sums);
   for (int dim = 0; dim < dims; dim += kLanes) {
     load_deinterleaved(sums + dim * Width, rows);
     update_outputs(rows, rescale, outputs + dim, dims);
@@ -147,19 +171,22 @@ template <int Width, class Format>
 }
 
 // outputs[row] = outputs[row] * rescale[row] + the sum of weights[key][row] * values[key].
-// May reorder the weights. In columns, `count` must be all of the tile's keys.
+// Spoils the weights. In columns, `count` must be all of the tile's keys.
 template <int Width, class Format>
 void add_values_narrow(
     float* weights,
     const float* rescale,
     const Tile<Format>& values,
     int count,
+    bool may_pair,
     Lookahead& ahead,
     float* outputs) {
   if (values.order == Order::columns) {
     add_value_columns<Width>(weights, rescale, values, ahead, outputs);
+  } else if (may_pair && count % 2 == 0 && values.vectors % 2 == 0) {
+    add_value_rows<Width, PairsFor<Width, Format>>(weights, rescale, values, count, ahead, outputs);
   } else {
-    add_value_rows<Width>(weights, rescale, values, count, ahead, outputs);
+    add_value_rows<Width, Singles>(weights, rescale, values, count, ahead, outputs);
   }
 }
 

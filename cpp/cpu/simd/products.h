@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/operands.h"
 
 namespace mlx_paged::cpu::ISA {
 
@@ -13,15 +13,15 @@ INLINE inline T* opaque(T* pointer) {
   return pointer;
 }
 
-// sums[m][n] += left(m) * right[n], where `left` gives vectors or numbers.
-template <int M, int N, class Left>
-INLINE inline void add_products(Left left, const Floats (&right)[N], Floats (&sums)[M][N]) {
+// sums[m][n] += left(m) * right(n). `right` gives vectors, and `left` vectors or numbers.
+template <int M, int N, class Left, class Right>
+INLINE inline void add_products(Left left, Right right, Floats (&sums)[M][N]) {
   UNROLL
   for (int m = 0; m < M; ++m) {
     const auto factor = left(m);
     UNROLL
     for (int n = 0; n < N; ++n) {
-      sums[m][n] += factor * right[n];
+      multiply_add(factor, right(n), sums[m][n]);
     }
   }
 }
@@ -42,9 +42,9 @@ INLINE inline void update_outputs(
   }
 }
 
-// Covers [first, end) with blocks of Size, then of half that, and so on. Calls visit(size, first),
-// with the size as a type.
-template <int Size, bool Repeats = true, class Visit>
+// Covers [first, end) with blocks of Size, then of half that, down to Least. Calls
+// visit(size, first), with the size as a type.
+template <int Size, int Least = 1, bool Repeats = true, class Visit>
 INLINE inline void for_each_block(int64_t first, int64_t end, Visit visit) {
   while (first + Size <= end) {
     visit(std::integral_constant<int, Size>(), first);
@@ -53,8 +53,8 @@ INLINE inline void for_each_block(int64_t first, int64_t end, Visit visit) {
       break;
     }
   }
-  if constexpr (Size > 1) {
-    for_each_block<(Size + 1) / 2, false>(first, end, visit);
+  if constexpr (Size > Least) {
+    for_each_block<(Size + 1) / 2, Least, false>(first, end, visit);
   }
 }
 

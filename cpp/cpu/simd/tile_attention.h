@@ -115,7 +115,7 @@ class TileAttention {
   template <class Format>
   void attend_tile(TilePlaces& places, TileReader<Format>& k, TileReader<Format>& v) {
     const Range range = places.keys();
-    const int pairs = scores_.count_pairs(range);
+    const int products = scores_.count_products(range);
     k.find_keys(scores_.order_of_keys());
     // Only in rows can hidden keys be left out.
     v.find_keys(scores_.is_narrow && !scores_.hides_any(range) ? Order::columns : Order::rows);
@@ -129,8 +129,8 @@ class TileAttention {
         k.find_lines(kv_heads_);
         v.find_lines(kv_heads_);
       }
-      Lookahead next_keys = k.look_ahead(next_head, pairs);
-      Lookahead next_values = v.look_ahead(next_head, pairs);
+      Lookahead next_keys = k.look_ahead(next_head, products);
+      Lookahead next_values = v.look_ahead(next_head, products);
       const Step<Format> step{head, range, keys, values, next_keys, next_values};
       scores_.is_narrow ? attend_narrow(step) : attend_wide(step);
     }
@@ -172,7 +172,8 @@ class TileAttention {
           work_.scores, panel, work_.rescale, step.values, count, step.next_values, outputs);
     } else {
       add_values_narrow<Width>(
-          work_.scores, work_.rescale, step.values, count, step.next_values, outputs);
+          work_.scores, work_.rescale, step.values, count, scores_.may_pair, step.next_values,
+          outputs);
     }
   }
 

@@ -169,8 +169,8 @@ class TileReader {
     }
   }
 
-  // Paced for products of `pairs` rows and keys.
-  Lookahead look_ahead(int head, int pairs) const {
+  // Paced for that many products of a row with a key.
+  Lookahead look_ahead(int head, int products) const {
     if (kIsScaled<Format> && cache_.scales) {
       places_.for_each_run([&](int, Run run) {
         const float* first = cache_.scale_at(run, head);
@@ -178,7 +178,7 @@ class TileReader {
         prefetch<kFirstLevel>(first + int64_t{run.count - 1} * cache_.scale_layout.slot_stride);
       });
     }
-    return {scratch_.lines, origin_of(head), pairs * tile_.vectors};
+    return {scratch_.lines, origin_of(head), products * tile_.vectors};
   }
 
   // For a first tile, which has no work before it to set a pace.

@@ -44,6 +44,12 @@ struct ScoreWorkspace {
   ScoreRules rules[kMaxPanels];
 };
 
+// A 16-bit cache and one panel wait for memory, and pairs would only make the reads less even.
+inline bool suits_pairs(FloatType type, const AttentionParams& params, const QueryTile& tile) {
+  return type == FloatType::bfloat16 && (params.format != kPlain || tile.num_rows > kBlockRows) &&
+         pairs_are_fast();
+}
+
 class TileScores {
  public:
   TileScores(
@@ -56,7 +62,9 @@ class TileScores {
       : is_narrow(tile.num_rows <= kFewRows),
         panel_rows(is_narrow ? kBlockRows : kWidePanelRows),
         num_panels(ceil_div(tile.num_rows, panel_rows)),
+        may_pair(is_narrow && suits_pairs(type, params, tile)),
         work_(workspace),
+        scale_(params.scale),
         first_head_(kv_heads.begin),
         head_dim_(params.head_dim),
         query_stride_(vectors_for(params.head_dim) * kLanes) {
@@ -81,8 +89,8 @@ class TileScores {
     return (kv_head - first_head_) * rows_per_head_ + row;
   }
 
-  // How many rows and keys the products pair up, padding included.
-  int count_pairs(Range keys) const {
+  // Of a row with a key, padding included.
+  int count_products(Range keys) const {
     return rows_per_head_ * ceil_div(keys.end - keys.begin, kMostKeysAtOnce) * kMostKeysAtOnce;
   }
 
@@ -121,8 +129,14 @@ class TileScores {
       if constexpr (Width == kWide) {
         score_wide(
             queries_of(kv_head, panel), panel.width, head_dim_, tile, count, ahead, work_.scores);
+      } else if (has_paired_queries(Width)) {
+        score_narrow<Width, PairsFor<Width, Format>>(
+            queries_of(kv_head, panel), tile, count, ahead, work_.scores);
+        for (int i = 0; i < count * Width; i += kLanes) {
+          store(work_.scores + i, load(work_.scores + i) * scale_);
+        }
       } else {
-        score_narrow<Width>(queries_of(kv_head, panel), tile, count, ahead, work_.scores);
+        score_narrow<Width, Singles>(queries_of(kv_head, panel), tile, count, ahead, work_.scores);
       }
       tile.template apply_scales<Width>(count, work_.scores);
       work_.rules[index].apply(kv_head, keys, work_.scores);
@@ -135,6 +149,7 @@ class TileScores {
   const bool is_narrow;
   const int panel_rows;
   const int num_panels;
+  const bool may_pair;
   Panel panels[kMaxPanels];
 
  private:
@@ -142,7 +157,11 @@ class TileScores {
     return work_.queries + place_of(kv_head, panel.rows.begin) * query_stride_;
   }
 
-  // Scales the queries, and lays them out as the panel's product wants them.
+  bool has_paired_queries(int width) const {
+    return may_pair && width == kBlockRows && query_stride_ % (2 * kLanes) == 0;
+  }
+
+  // Lays the queries out as the panel's product wants them. Pairs could not hold the scale exactly.
   void pack_queries(
       FloatType type,
       const AttentionParams& params,
@@ -159,8 +178,15 @@ class TileScores {
       const int64_t first =
           tile.token(row) * params.q.token + tile.head(row, kv_head) * params.q.head;
       alignas(Floats) float query[kMaxHeadDim];
-      decode_row(type, q, first, params.q.dim, head_dim_, params.scale, query);
-      if (is_narrow) {
+      const bool is_paired = has_paired_queries(panel.width);
+      decode_row(type, q, first, params.q.dim, head_dim_, is_paired ? 1 : scale_, query);
+      if (is_paired) {
+        for (int dim = 0; dim < query_stride_; dim += 2 * kLanes) {
+          uint16_t pairs[2 * kLanes];
+          encode_row<BFloat16>(query + dim, 2 * kLanes, 1, pairs);
+          std::memcpy(packed + dim / 2 * panel.width + i * kLanes, pairs, sizeof pairs);
+        }
+      } else if (is_narrow) {
         for (int dim = 0; dim < head_dim_; dim += kLanes) {
           store(packed + dim * panel.width + i * kLanes, load(query + dim));
         }
@@ -171,6 +197,7 @@ class TileScores {
   }
 
   ScoreWorkspace& work_;
+  const float scale_;
   const int first_head_;
   int rows_per_head_ = 0; // padding included
   const int head_dim_;

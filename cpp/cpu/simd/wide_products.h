@@ -19,8 +19,9 @@ INLINE inline void multiply(
     ahead.advance(M * N * (end - k));
     do {
       Floats rights[N];
-      decode_vectors<Float32>(right(k), rights);
-      add_products([&](int m) INLINE { return left(k, m); }, rights, sums);
+      Singles::decode<Float32, N>(right(k), rights);
+      add_products(
+          [&](int m) INLINE { return left(k, m); }, [&](int n) INLINE { return rights[n]; }, sums);
     } while (++k < end);
   }
 }
