@@ -145,6 +145,7 @@ enum { kDimsPerLane = 4, kPartsPerBatch = 4 };
 // More rows of a tile than this take turns in the reduce.
 enum { kReduceRows = 16 };
 
+// The largest batch that kernels can plan for themselves.
 enum { kMaxUnlistedSequences = 128 };
 
 // A plan is `max_items` work items, then `max_merges` more: part 0 of each split tile.

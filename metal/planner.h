@@ -81,7 +81,7 @@ template <int NUM_THREADS>
   NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     const Demand demand = batch.demand(params, s);
-    fair_items += demand.load.row_tiles * parts_of(demand, per_unit);
+    fair_items += demand.row_tiles * parts_of(demand, per_unit);
   }
   const Sharer start = {
       units.all, units.before,

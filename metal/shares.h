@@ -8,7 +8,7 @@
 
 #include "function_constants.h"
 #include "params.h"
-#include "split_rule.h"
+#include "sequence.h"
 
 // Every threadgroup may plan, and a GPU divides slowly.
 METAL_FUNC int ceil_div_by_power_of_two(int a, int b) {
@@ -19,10 +19,11 @@ METAL_FUNC int ceil_div_by_power_of_two(int a, int b) {
 struct Demand {
   int first_query;
   int num_queries;
-  Workload load;
+  int row_tiles;
+  int key_units;
   int most_parts;
 
-  METAL_FUNC float units() const thread { return float(load.row_tiles) * float(load.key_units); }
+  METAL_FUNC float units() const thread { return float(row_tiles) * float(key_units); }
 };
 
 METAL_FUNC Demand demand_of(
@@ -39,8 +40,7 @@ METAL_FUNC Demand demand_of(
       visible_keys(sequence, Range{num_queries - tile_queries, num_queries}, false, batch.window);
   const int row_tiles = ceil_div_by_power_of_two(num_queries * batch.group, work.tile_rows);
   const int key_units = ceil_div_by_power_of_two(keys.end - keys.begin, work.keys_per_unit);
-  return Demand{
-      first_query, num_queries, Workload{row_tiles, key_units}, min(key_units, work.max_splits)};
+  return Demand{first_query, num_queries, row_tiles, key_units, min(key_units, work.max_splits)};
 }
 
 // The shares that a key unit is worth, if `units` of them are to fill the device once.
@@ -50,7 +50,7 @@ METAL_FUNC float shares_per_unit(const constant WorkParams& work, float units) {
 
 // A part may pass its share by a tenth, so that a near-even batch still starts all at once.
 METAL_FUNC int parts_of(Demand demand, float per_unit) {
-  const float shares = min(float(demand.load.key_units) * per_unit, 1e9f);
+  const float shares = min(float(demand.key_units) * per_unit, 1e9f);
   return max(min(int(max(ceil(shares * (1.0f / 1.1f)), floor(shares))), demand.most_parts), 1);
 }
 
@@ -63,7 +63,7 @@ struct Sharer {
   METAL_FUNC int take(const constant WorkParams& work, Demand demand, int fair_parts) thread {
     const float left = max(batch_units - units_before, batch_units * work.least_share);
     units_before += demand.units();
-    fair_items_before += demand.load.row_tiles * fair_parts;
+    fair_items_before += demand.row_tiles * fair_parts;
     const bool waits = float(fair_items_before) > work.items_at_once;
     return waits ? parts_of(demand, shares_per_unit(work, left)) : fair_parts;
   }
@@ -98,8 +98,7 @@ struct SequencePlan {
 };
 
 METAL_FUNC SequencePlan plan_of(int sequence, Demand demand, int parts) {
-  return SequencePlan{
-      sequence, demand.first_query, demand.num_queries, demand.load.row_tiles, parts};
+  return SequencePlan{sequence, demand.first_query, demand.num_queries, demand.row_tiles, parts};
 }
 
 // Marks every `step`th item of a list as no work.

@@ -1,4 +1,4 @@
-// FlashAttention-3's rule for splitting contexts over cores. Plain C++, shared with the host.
+// FlashAttention-3's split counts, for prepare_varlen_num_blocks. Plain C++, shared with the host.
 
 #pragma once
 

@@ -5,7 +5,7 @@
 
 #include "lanes.h"
 
-// Sixteen bytes of a row that nothing writes during the kernel, and whose rest is read soon.
+// Sixteen bytes of a row that nothing writes until their last use, and whose rest is read soon.
 METAL_FUNC uint4 load_from_row(const device uint4* source) {
   return *source;
 }

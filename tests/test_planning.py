@@ -193,6 +193,13 @@ def test_parts_that_wait_for_a_core_give_the_right_result(kernel_backend, count)
     assert all(map(same_bits, unplanned, attend(problem, plan=plan_for(problem))))
 
 
+def test_with_a_fixed_split_equal_sequences_give_equal_bits(kernel_backend):
+    q, k_cache, v_cache, tables, lengths = random_problem([600]).arrays
+    copies = [mx.repeat(x, 20, axis=0) for x in (q, tables, lengths)]
+    out = mp.paged_attention(copies[0], k_cache, v_cache, *copies[1:], num_splits=3)
+    assert same_bits(out[1:], out[:-1])
+
+
 def test_only_long_sequences_are_split(kernel_backend):
     parts, _ = parts_by_sequence([100] * 5 + [30_000])
     assert parts[:5] == [1] * 5

@@ -91,13 +91,18 @@ void read_split_options(Arguments& in, AttentionOptions& options) {
   options.num_splits = read_num_splits(in);
 }
 
+Attention read_with_all_options(Arguments& in, bool pooled) {
+  Attention attention = read_attention(in, pooled);
+  read_split_options(in, attention.options);
+  read_query_options(in, attention);
+  return attention;
+}
+
 // Returns lse whatever return_lse says, since some callers merge results.
 std::vector<array> bind_attention(
     const char* operation, nb::dict keywords, bool pooled, bool in_partitions) {
   Arguments in(operation, keywords);
-  Attention attention = read_attention(in, pooled);
-  read_split_options(in, attention.options);
-  read_query_options(in, attention);
+  Attention attention = read_with_all_options(in, pooled);
   attention.options.in_partitions = in_partitions;
   in.optional<bool>("return_lse"); // the caller acts on it
   in.finish();
@@ -108,9 +113,7 @@ std::vector<array> bind_attention(
 std::vector<array> bind_attention_by_position(
     const char* operation, nb::tuple names, nb::tuple values) {
   Arguments in(operation, {names, values});
-  Attention attention = read_attention(in, /*pooled=*/false);
-  read_split_options(in, attention.options);
-  read_query_options(in, attention);
+  Attention attention = read_with_all_options(in, /*pooled=*/false);
   const bool returns_lse = in.optional<bool>("return_lse").value_or(false);
   in.finish();
   return paged_attention(in, attention, returns_lse);

@@ -17,6 +17,8 @@ namespace {
 
 constexpr int kMaxSlots = 31;
 constexpr int kOldestArchitecture = 80; // the first with bfloat16 tensor cores
+// More would not stay in L2, and small calls would keep it alive for as long as the stream is busy.
+constexpr size_t kMostSharedBytes = 32 << 20;
 
 void check(CUresult result) {
   if (result != CUDA_SUCCESS) {
@@ -94,6 +96,9 @@ class CudaLauncher final : public Launcher {
   // Each new buffer would be written back to memory in the midst of the next call's reads, which
   // costs 5 us a megabyte on an H200. One that is used again stays in L2.
   void allocate_shared(mx::array& array, mx::Stream stream) override {
+    if (array.nbytes() > kMostSharedBytes) {
+      return allocate(array, stream);
+    }
     const std::lock_guard lock(mutex_);
     std::shared_ptr<mx::array> shared = shared_[stream.index].lock();
     if (shared && shared->nbytes() >= array.nbytes()) {

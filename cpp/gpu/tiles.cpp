@@ -21,7 +21,8 @@ struct Limits {
 constexpr Limits kApple = {
     {.fma_rows = 2, .simdgroups = 4, .keys_per_unit = 128}, 48, 64, 1664, 64};
 constexpr Limits kNvidia = {
-    {.fma_rows = 0, .simdgroups = 4, .keys_per_unit = 128}, 128, 128, 2048, kMaxUnlistedSequences};
+    {.fma_rows = 0, .simdgroups = 4, .keys_per_unit = 128}, 128, 128, 2048, 128};
+static_assert(std::max(kApple.most_unlisted, kNvidia.most_unlisted) <= kMaxUnlistedSequences);
 
 constexpr int kUntuned = -1;
 std::atomic<int> tuned_fma_rows = kUntuned;
