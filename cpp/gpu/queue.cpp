@@ -7,9 +7,14 @@
 
 namespace mlx_paged::gpu {
 
+Buffers& Buffers::add(const mx::array& array, Access access) {
+  bindings_.push_back({next_slot_++, array, access});
+  return *this;
+}
+
 Buffers& Buffers::add(const std::optional<mx::array>& array, Access access) {
   if (array) {
-    bindings_.push_back({next_slot_, *array, access});
+    return add(*array, access);
   }
   ++next_slot_;
   return *this;
@@ -17,13 +22,14 @@ Buffers& Buffers::add(const std::optional<mx::array>& array, Access access) {
 
 // MLX commits its command buffer once the bound arrays' data_size passes a limit, which a large
 // cache would do at every launch. Hazards are tracked by buffer, so they survive the alias.
-Buffers& Buffers::cache(const std::optional<mx::array>& array, Access access) {
-  constexpr size_t kHarmlessSize = 1024;
-  if (!array || array->data_size() <= kHarmlessSize) {
+Buffers& Buffers::cache(const mx::array& array, Access access) {
+  // With two such caches a launch, MLX meets its limit on launches first.
+  constexpr size_t kHarmlessSize = 1 << 18;
+  if (array.data_size() <= kHarmlessSize) {
     return add(array, access);
   }
-  mx::array alias(array->shape(), array->dtype(), nullptr, {});
-  alias.copy_shared_buffer(*array, array->strides(), array->flags(), /*data_size=*/1);
+  mx::array alias(array.shape(), array.dtype(), nullptr, {});
+  alias.copy_shared_buffer(array, array.strides(), array.flags(), /*data_size=*/1);
   return add(alias, access);
 }
 

@@ -30,16 +30,21 @@ class Buffers {
  public:
   Buffers() { bindings_.reserve(kUsualBindings); }
 
-  Buffers& read(const std::optional<mx::array>& array) { return add(array, Access::read); }
-  Buffers& write(const std::optional<mx::array>& array) { return add(array, Access::write); }
-  Buffers& ordered_read(const mx::array& array) { return add(array, Access::ordered_read); }
-  Buffers& cache(const std::optional<mx::array>& array, Access access);
+  // Each takes an array or an optional one. An absent one leaves its slot empty.
+  Buffers& read(const auto& array) { return add(array, Access::read); }
+  Buffers& write(const auto& array) { return add(array, Access::write); }
+  Buffers& ordered_read(const auto& array) { return add(array, Access::ordered_read); }
+  Buffers& cache(const mx::array& array, Access access);
+  Buffers& cache(const std::optional<mx::array>& array, Access access) {
+    return array ? cache(*array, access) : add(array, access);
+  }
 
   std::vector<Binding> take() { return std::move(bindings_); }
 
  private:
   static constexpr size_t kUsualBindings = 12;
 
+  Buffers& add(const mx::array& array, Access access);
   Buffers& add(const std::optional<mx::array>& array, Access access);
 
   std::vector<Binding> bindings_;

@@ -29,8 +29,8 @@ std::atomic<int> tuned_fma_rows = kUntuned;
 std::atomic<int> tuned_simdgroups = kUntuned;
 std::atomic<int> tuned_keys_per_unit = kUntuned;
 
-int tuned_or(int tuned, int otherwise) {
-  return tuned == kUntuned ? otherwise : tuned;
+int tuned_or(int choice, int otherwise) {
+  return choice == kUntuned ? otherwise : choice;
 }
 
 void expect_one_of(const char* name, std::optional<int> value, std::initializer_list<int> allowed) {
@@ -56,13 +56,16 @@ const Limits& limits_for(Vendor vendor) {
   return name == "apple" ? kApple : kNvidia;
 }
 
-} // namespace
-
-Tuning tuning_for(Vendor vendor) {
-  const Tuning& defaults = limits_for(vendor).defaults;
+Tuning tuned(const Tuning& defaults) {
   return {
       tuned_or(tuned_fma_rows, defaults.fma_rows), tuned_or(tuned_simdgroups, defaults.simdgroups),
       tuned_or(tuned_keys_per_unit, defaults.keys_per_unit)};
+}
+
+} // namespace
+
+Tuning tuning_for(Vendor vendor) {
+  return tuned(limits_for(vendor).defaults);
 }
 
 void set_tuning(
@@ -78,7 +81,7 @@ void set_tuning(
 Tiles choose_tiles(
     Vendor vendor, int item_size, int head_dim, int value_dim, int64_t rows, bool is_decode) {
   const Limits& limits = limits_for(vendor);
-  const Tuning tuning = tuning_for(vendor);
+  const Tuning tuning = tuned(limits.defaults);
   const int query_registers = head_dim * item_size / 16;
   const int per_row_tile = query_registers + value_dim / 4;
   const int per_fma_row = query_registers + value_dim / 8;

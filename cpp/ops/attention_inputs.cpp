@@ -104,8 +104,7 @@ void check_replayed_attention(const Call& call, const AttentionArrays& in, bool 
 
 AttentionParams attention_params(const AttentionArrays& in, const AttentionSettings& settings) {
   const CacheShape cache = cache_shape(in.k_cache);
-  BatchParams batch = batch_params(
-      {in.q, in.k_cache, in.block_tables, in.context_lens}, settings.causal, settings.window);
+  BatchParams batch = batch_params(in, settings.causal, settings.window);
   batch.capacity = capacity_of(cache, in.block_tables, settings.cyclic_window);
   batch.lens_stride = short_stride(in.context_lens, 0);
   batch.offsets_stride = short_stride(in.cu_seqlens_q, 0);

@@ -66,16 +66,4 @@ int capacity_of(CacheShape cache, const std::optional<mx::array>& block_tables, 
   return wraps ? kLongestContext : int(std::min<int64_t>(slots, kLongestContext));
 }
 
-BatchParams batch_params(const Batch& batch, bool causal, std::optional<int> window) {
-  const CacheShape cache = cache_shape(batch.k_cache);
-  return {
-      .num_sequences = batch.context_lens.shape(0),
-      .num_queries = batch.q.shape(0),
-      .num_kv_heads = cache.heads,
-      .group = batch.q.shape(1) / cache.heads,
-      .capacity = capacity_of(cache, batch.block_tables, 0),
-      .causal = causal,
-      .window = window.value_or(0)};
-}
-
 } // namespace mlx_paged

@@ -29,6 +29,18 @@ void check_head_size(const Call& call, const char* name, const mx::array& array,
 int capacity_of(CacheShape cache, const std::optional<mx::array>& block_tables, int cyclic_window);
 
 // From shapes alone: the strides are left 0.
-BatchParams batch_params(const Batch& batch, bool causal, std::optional<int> window);
+// `Arrays` is a Batch, or any struct with its first four members.
+template <typename Arrays>
+BatchParams batch_params(const Arrays& batch, bool causal, std::optional<int> window) {
+  const CacheShape cache = cache_shape(batch.k_cache);
+  return {
+      .num_sequences = batch.context_lens.shape(0),
+      .num_queries = batch.q.shape(0),
+      .num_kv_heads = cache.heads,
+      .group = batch.q.shape(1) / cache.heads,
+      .capacity = capacity_of(cache, batch.block_tables, 0),
+      .causal = causal,
+      .window = window.value_or(0)};
+}
 
 } // namespace mlx_paged

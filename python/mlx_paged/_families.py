@@ -140,7 +140,8 @@ def pool_order() -> None:
     """Each read is long, so that a later write that did not wait for it would land first."""
     blocks, steps = 64, 40
     length = blocks * 16
-    pool = _pool.KVPool(blocks, 1, 64, dtype=mx.float32)
+    # Large enough to be bound through an alias, as real pools are.
+    pool = _pool.KVPool(8 * blocks, 1, 64, dtype=mx.float32)
     zeros, last = mx.zeros((1, 1, 64)), mx.array([length - 1])
     reads = []
     for step in range(steps):
