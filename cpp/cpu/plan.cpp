@@ -43,6 +43,22 @@ bool is_valid(
   return Addressing(params, arrays, index, sequence.length).stays_in_cache(keys);
 }
 
+// Calls visit(index, sequence, whether it is valid) for each sequence that has queries. Returns
+// false, and visits none, if the offsets are malformed.
+template <class Visit>
+bool for_each_sequence(const AttentionParams& params, const AttentionArrays& arrays, Visit visit) {
+  if (!offsets_are_valid(params.batch, arrays)) {
+    return false;
+  }
+  for (int index = 0; index < params.batch.num_sequences; ++index) {
+    const Sequence sequence = read_sequence(params.batch, arrays, index);
+    if (sequence.num_queries > 0) {
+      visit(index, sequence, is_valid(params, arrays, index, sequence));
+    }
+  }
+  return true;
+}
+
 // In the thread pool's unit. Reading an element takes about as long as using it for four rows, and
 // a tile's start and finish as long as a few more keys.
 double estimate_work(const AttentionParams& params, const QueryTile& tile, Range keys) {
@@ -120,44 +136,34 @@ void list_tasks(const BatchParams& batch, double limit, Plan& plan) {
 
 std::vector<std::optional<Sequence>> read_sequences(
     const AttentionParams& params, const AttentionArrays& arrays) {
-  std::vector<std::optional<Sequence>> sequences(params.batch.num_sequences);
-  if (offsets_are_valid(params.batch, arrays)) {
-    for (int index = 0; index < params.batch.num_sequences; ++index) {
-      const Sequence sequence = read_sequence(params.batch, arrays, index);
-      if (sequence.num_queries == 0) {
-        sequences[index] = Sequence{};
-      } else if (is_valid(params, arrays, index, sequence)) {
-        sequences[index] = sequence;
-      }
-    }
+  std::vector<std::optional<Sequence>> sequences(params.batch.num_sequences, Sequence{});
+  const auto record = [&](int index, Sequence sequence, bool valid) {
+    sequences[index] = valid ? std::optional(sequence) : std::nullopt;
+  };
+  if (!for_each_sequence(params, arrays, record)) {
+    std::fill(sequences.begin(), sequences.end(), std::nullopt);
   }
   return sequences;
 }
 
 Plan make_plan(const AttentionParams& params, const AttentionArrays& arrays, int threads) {
-  const BatchParams& batch = params.batch;
   Plan plan;
-  if (!offsets_are_valid(batch, arrays)) {
-    plan.invalid_tokens.push_back({0, batch.num_queries});
-    return plan;
-  }
-  for (int index = 0; index < batch.num_sequences; ++index) {
-    const Sequence sequence = read_sequence(batch, arrays, index);
-    if (sequence.num_queries == 0) {
-      continue;
-    }
-    if (is_valid(params, arrays, index, sequence)) {
+  const auto add = [&](int index, Sequence sequence, bool valid) {
+    if (valid) {
       add_sequence(params, index, sequence, plan);
     } else {
       plan.invalid_tokens.push_back(
           {sequence.first_query, sequence.first_query + sequence.num_queries});
     }
+  };
+  if (!for_each_sequence(params, arrays, add)) {
+    plan.invalid_tokens.push_back({0, params.batch.num_queries});
   }
   const double limit =
       threads > 1 ? std::max<double>(plan.work / (threads * kTasksPerThread), kWorkPerThread)
                   : plan.work;
   split_items(params, limit, plan);
-  list_tasks(batch, limit, plan);
+  list_tasks(params.batch, limit, plan);
   return plan;
 }
 
