@@ -51,8 +51,13 @@ inline int32x4_t load_int8(const uint8_t* source) {
   return vmovl_s16(vreinterpret_s16_u16(load_int8_as_halves(source)));
 }
 
+// One look-up, where clang would make four instructions of widening twice. Index 255 gives zero.
 inline uint32x4_t load_uint8(const uint8_t* source) {
-  return vmovl_u16(vget_low_u16(vmovl_u8(load_bytes(source))));
+  uint32_t bytes;
+  std::memcpy(&bytes, source, sizeof bytes);
+  const uint32x4_t indices{0xffffff00, 0xffffff01, 0xffffff02, 0xffffff03};
+  return vreinterpretq_u32_u8(
+      vqtbl1q_u8(vreinterpretq_u8_u32(vdupq_n_u32(bytes)), vreinterpretq_u8_u32(indices)));
 }
 
 inline void store_float16(uint16_t* target, float32x4_t values) {
