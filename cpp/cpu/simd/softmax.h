@@ -68,11 +68,8 @@ class PanelSoftmax {
     const int extent = panel_.extent(num_keys);
     const int step = panel_.step();
     for (int column = 0; column < panel_.columns(); ++column) {
-      Floats largest = max_[column];
-      for (int i = column * kLanes; i < extent; i += step) {
-        largest = max(load(scores + i), largest);
-      }
-      largest = periodic_max(largest, panel_.width);
+      const Floats largest =
+          periodic_max(max_of(scores, column * kLanes, extent, step, max_[column]), panel_.width);
       Floats sum{};
       for (int i = column * kLanes; i < extent; i += step) {
         const Floats weights = exp(load(scores + i) - largest);
@@ -97,6 +94,18 @@ class PanelSoftmax {
   }
 
  private:
+  // Four vectors at a time, so that fewer comparisons wait for each other.
+  static Floats max_of(const float* scores, int i, int end, int step, Floats largest) {
+    const auto of_two = [=](int at) { return max(load(scores + at), load(scores + at + step)); };
+    for (; i + 3 * step < end; i += 4 * step) {
+      largest = max(max(of_two(i), of_two(i + 2 * step)), largest);
+    }
+    for (; i < end; i += step) {
+      largest = max(load(scores + i), largest);
+    }
+    return largest;
+  }
+
   Floats max_[kBlockVectors];
   Floats sum_[kBlockVectors];
   Panel panel_;
