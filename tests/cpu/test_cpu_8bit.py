@@ -33,12 +33,12 @@ def test_scales_come_before_the_cap_and_split_with_the_keys(kernels):
 @every_format
 @pytest.mark.parametrize(
     ("group", "dtype"),
-    [(1, "float32"), (4, "bfloat16"), (21, "float32")],
-    ids=["few_rows", "pairs", "many_rows"],
+    [(1, "float32"), (4, "bfloat16"), (21, "float32"), (21, "bfloat16")],
+    ids=["few_rows", "few_pairs", "many_rows", "many_pairs"],
 )
 def test_every_code_converts_exactly(kernels, cache_format, group, dtype):
     """Two tokens with one value and equal weights give that value."""
-    shape = {"dtype": dtype, "kv_heads": 1, "group": group, "dims": (8, 256)}
+    shape = {"dtype": dtype, "kv_heads": 1, "group": group, "dims": (32, 256)}
     batch = make_batch([2], cache_format=cache_format, **shape)
     batch.q[:] = 0
     batch.v[batch.slots(0, np.arange(2))] = codes = np.arange(256).astype(batch.v.dtype)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cpu_arrays import FORMATS, LAYOUTS, TYPES, assert_rows_close, encode, scattered
+from cpu_arrays import FORMATS, LAYOUTS, TYPES, assert_rows_close, decode, encode, scattered
 from cpu_batches import make_batch
 
 both_products = pytest.mark.parametrize("queries", [1, 21], ids=["few_rows", "many_rows"])
@@ -27,6 +27,21 @@ def test_decodes_read_the_cache_in_place(kernels, layouts, dtype, cache_format):
     shape = {"dtype": dtype, "cache_format": cache_format, "layouts": layouts, "dims": (96, 160)}
     lens, queries = [80, 97, 150, 64, 131], [1, 2, 3, 5, 8]
     make_batch(lens, queries, group=1, causal=False, **shape).check(kernels)
+
+
+@pytest.mark.parametrize("cache_format", FORMATS)
+def test_many_rows_of_bfloat16(kernels, cache_format):
+    """Where they go in pairs, masks and odd lengths leave a last key without a partner."""
+    shape = {"dtype": "bfloat16", "cache_format": cache_format, "group": 1, "dims": (96, 160)}
+    make_batch([65, 130, 77, 141], [13, 16, 45, 101], window=70, **shape).check(kernels)
+
+
+@both_products
+@pytest.mark.parametrize("size", [2.0**62, 2.0**-63])
+def test_scale_keeps_bfloat16_products_in_range(kernels, queries, size):
+    batch = make_batch([70], [queries], dtype="bfloat16", group=8, scale=size**-2 / 4)
+    batch.q, batch.k = (encode(decode(x) * size, "bfloat16") for x in (batch.q, batch.k))
+    batch.check(kernels)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -126,6 +141,14 @@ def test_nan_reaches_only_the_queries_that_see_it(kernels, queries, dtype, cache
     assert np.isnan(out[-2:]).all()
     assert (np.isnan(lse[-2:]) == (cache == "k")).all()
     assert_rows_close(out[:-2], expected[:-2], dtype)
+
+
+def test_nan_does_not_reach_a_panel_that_ends_just_before_it(kernels):
+    """The first query's 64 rows see one key of the last tile, and its partner is the next."""
+    batch = make_batch([66], [2], dtype="bfloat16", kv_heads=1, group=64)
+    expected, _ = batch.reference()
+    batch.v[batch.slots(0, 65)] = encode(np.nan, "bfloat16")
+    assert_rows_close(batch.attend(kernels)[0][:1], expected[:1], "bfloat16")
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed"])

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/simd/formats.h"
+#include "cpu/simd/panel.h"
 
 namespace mlx_paged::cpu::ISA {
 
@@ -118,15 +119,19 @@ struct Pairs {
 
   // Rounds them, as the GPU's matrix products do.
   template <int Width>
-  static void pack_weights(float* weights, int count) {
+  static void pack_weights(int width, int count, float* weights) {
+    constexpr int kRows = Width == kWide ? kLanes : Width; // in one vector
     const __m512i order = table<uint16_t>(
-        [](int i) { return (i / (2 * Width) * 2 + i % 2) * Width + i / 2 % Width; });
-    for (int i = 0; i < count * Width; i += 2 * kLanes) {
-      __m512i rounded;
-      asm("vcvtne2ps2bf16 %1, %2, %0"
-          : "=v"(rounded)
-          : "v"(load(weights + i)), "v"(load(weights + i + kLanes)));
-      store(weights + i / 2, Floats(_mm512_permutexvar_epi16(order, rounded)));
+        [](int i) { return (i / (2 * kRows) * 2 + i % 2) * kRows + i / 2 % kRows; });
+    const int step = std::max(width, kLanes);
+    for (int first = 0; first < count * width; first += 2 * step) {
+      for (int i = 0; i < step; i += kLanes) {
+        __m512i rounded;
+        asm("vcvtne2ps2bf16 %1, %2, %0"
+            : "=v"(rounded)
+            : "v"(load(weights + first + i)), "v"(load(weights + first + step + i)));
+        store(weights + first / 2 + i, Floats(_mm512_permutexvar_epi16(order, rounded)));
+      }
     }
   }
 

@@ -57,9 +57,9 @@ class TileMasses {
           add_weights(index, scores_.score<width>(head_, index, current, stored, ahead), masses);
         });
       } else {
-        const Tile<Float32> decoded = stored.decoded(work_.decoded_keys);
+        scores_.pack(stored);
         for (int index = 0; index < scores_.num_panels; ++index) {
-          add_weights(index, scores_.score<kWide>(head_, index, current, decoded, ahead), masses);
+          add_weights(index, scores_.score<kWide>(head_, index, current, stored, ahead), masses);
         }
       }
     }

@@ -9,13 +9,6 @@
 
 namespace mlx_paged::cpu::ISA {
 
-// Pairs where they apply. Fewer rows would not repay their decoding.
-template <int Width, class Format>
-using PairsFor = std::conditional_t<
-    Width == kBlockRows && (kIsScaled<Format> || std::is_same_v<Format, BFloat16>),
-    Pairs,
-    Singles>;
-
 // A tile is lines of operands. A line is a key, but in columns it is a dim.
 template <Order InOrder, class Format>
 INLINE inline auto* start_of_line(const Tile<Format>& tile, int64_t line) {
@@ -122,7 +115,7 @@ template <int Width, class Operands, class Format>
   constexpr int kKeys = Operands::kPerLane;
   constexpr int kMostVectors = std::min(8, kNarrowSums / Width);
   const int vectors = values.vectors;
-  Operands::template pack_weights<Width>(weights, count);
+  Operands::template pack_weights<Width>(Width, count, weights);
   Lookahead ahead = shared_ahead;
   for_each_block<kMostVectors, kKeys>(0, vectors, [&](auto size, int64_t first) INLINE {
     constexpr int kVectors = size;
@@ -178,12 +171,12 @@ void add_values_narrow(
     const float* rescale,
     const Tile<Format>& values,
     int count,
-    bool may_pair,
+    bool is_paired,
     Lookahead& ahead,
     float* outputs) {
   if (values.order == Order::columns) {
     add_value_columns<Width>(weights, rescale, values, ahead, outputs);
-  } else if (may_pair && count % 2 == 0 && values.vectors % 2 == 0) {
+  } else if (is_paired && count % 2 == 0) {
     add_value_rows<Width, PairsFor<Width, Format>>(weights, rescale, values, count, ahead, outputs);
   } else {
     add_value_rows<Width, Singles>(weights, rescale, values, count, ahead, outputs);

@@ -1,8 +1,9 @@
-// What a narrow panel multiplies: float32 numbers, or on some processors pairs of bfloat16.
+// What the products multiply: float32 numbers, or on some processors pairs of bfloat16.
 
 #pragma once
 
 #include "cpu/simd/formats.h"
+#include "cpu/simd/panel.h"
 
 namespace mlx_paged::cpu::ISA {
 
@@ -40,7 +41,7 @@ struct Singles {
 
   // From weights[key][row] to weights[key / kPerLane][row].
   template <int Width>
-  static void pack_weights(float*, int) {}
+  static void pack_weights(int /*width*/, int /*count*/, float*) {}
 
   static float broadcast(float weight) { return weight; }
 };
@@ -60,3 +61,15 @@ inline bool pairs_are_fast() {
 
 } // namespace mlx_paged::cpu::ISA
 #endif
+
+namespace mlx_paged::cpu::ISA {
+
+// Pairs where they apply. Panels of one or two rows would not repay their decoding.
+template <int Width, class Format>
+using PairsFor = std::conditional_t<
+    (Width == kWide || Width == kBlockRows) &&
+        (kIsScaled<Format> || std::is_same_v<Format, BFloat16>),
+    Pairs,
+    Singles>;
+
+} // namespace mlx_paged::cpu::ISA

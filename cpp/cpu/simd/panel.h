@@ -11,11 +11,12 @@ namespace mlx_paged::cpu::ISA {
 constexpr int kBlockRows = 4;
 constexpr int kBlockVectors = kRegisters == 32 ? 4 : 3;
 constexpr int kNarrowSums = kRegisters / 2;
-constexpr int kMostKeysAtOnce = 2 * kBlockRows;
+constexpr int kMostKeysAtOnce = kNarrowSums;
 
 // Up to this many rows go in narrow panels of kBlockRows, and more in wide ones. Those repay the
 // decoding of a tile only with many rows, and waste lanes unless the rows fill a vector.
 constexpr int kFewRows = kLanes + kBlockRows;
+constexpr int kFewPairedRows = 3 * kBlockRows; // pairs are cheaper to pack
 constexpr int kWidePanelRows = kBlockVectors * kLanes;
 constexpr int kMaxPanels = std::max(kTileRows / kWidePanelRows, kFewRows / kBlockRows);
 static_assert(kTileRows % kWidePanelRows == 0 && kFewRows % kBlockRows == 0);

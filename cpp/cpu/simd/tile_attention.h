@@ -11,7 +11,7 @@ struct Workspace : ScoreWorkspace {
   alignas(Floats) float rescale[kWidePanelRows];
   alignas(Floats) float outputs[kTileRows * kMaxHeadDim];
   ReaderScratch values;
-  TileBuffer decoded_values;
+  TileBuffer packed_values;
   PanelSoftmax softmax[kMaxTaskHeads][kMaxPanels];
   RowState states[kTileRows];
 };
@@ -142,11 +142,9 @@ class TileAttention {
   }
 
   template <class Format>
-  void attend_wide(const Step<Format>& stored) {
-    const Tile<Float32> keys = stored.keys.decoded(work_.decoded_keys);
-    const Tile<Float32> values = stored.values.decoded(work_.decoded_values);
-    const Step<Float32> step{stored.kv_head, stored.range,     keys,
-                             values,         stored.next_keys, stored.next_values};
+  void attend_wide(const Step<Format>& step) {
+    scores_.pack(step.keys);
+    packed_values_ = nullptr;
     for (int index = 0; index < scores_.num_panels; ++index) {
       attend_panel<kWide>(index, step);
     }
@@ -163,18 +161,31 @@ class TileAttention {
       return;
     }
     softmax_of(step.kv_head, index).update(count, work_.scores, work_.rescale);
-    step.values.template apply_scales<Width>(count, work_.scores);
+    step.values.template apply_scales<Width>(panel, count, 1, work_.scores);
     float* outputs = output_of(step.kv_head, panel.rows.begin);
-    if (rules.hides_any(keys) && !step.values.is_finite()) [[unlikely]] {
+    if (rules.hides_any(step.range) && !step.values.is_finite()) [[unlikely]] {
       add_visible_values(panel, rules, keys, step.values, outputs);
     } else if constexpr (Width == kWide) {
-      add_values_wide(
-          work_.scores, panel, work_.rescale, step.values, count, step.next_values, outputs);
+      scores_.with_operands<kWide, Format>([&]<class Operands>(Operands) {
+        add_values_wide<Operands>(
+            work_.scores, panel, work_.rescale, pack_once<Operands>(step.values, index),
+            step.values.vectors, count, step.next_values, outputs);
+      });
     } else {
       add_values_narrow<Width>(
-          work_.scores, work_.rescale, step.values, count, scores_.may_pair, step.next_values,
-          outputs);
+          work_.scores, work_.rescale, step.values, count, scores_.is_paired(panel),
+          step.next_values, outputs);
     }
+  }
+
+  // The last panel is done with the keys, and their memory is still in the first cache.
+  template <class Operands, class Format>
+  const TileBuffer& pack_once(const Tile<Format>& values, int panel) {
+    if (!packed_values_) {
+      packed_values_ = panel + 1 == scores_.num_panels ? &work_.packed_keys : &work_.packed_values;
+      pack_values<Operands>(values, *packed_values_);
+    }
+    return *packed_values_;
   }
 
   // A weight of zero does not hide a NaN or an infinity, so here hidden keys are left out.
@@ -207,6 +218,7 @@ class TileAttention {
   Workspace& work_;
   const TileScores scores_;
   const int output_stride_;
+  TileBuffer* packed_values_;
 };
 
 } // namespace mlx_paged::cpu::ISA

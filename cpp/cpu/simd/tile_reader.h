@@ -211,7 +211,7 @@ class TileReader {
   }
 
   [[gnu::noinline]] const Stored* stage(int head) const {
-    Stored* const staged = reinterpret_cast<Stored*>(scratch_.staged.bytes);
+    Stored* const staged = reinterpret_cast<Stored*>(&scratch_.staged);
     if (padded_dims() != cache_.dims) {
       std::fill_n(staged, tile_.count * padded_dims(), 0);
     }

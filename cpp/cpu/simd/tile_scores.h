@@ -40,14 +40,20 @@ struct ScoreWorkspace {
   alignas(Floats) float scores[kTileKeys * kWidePanelRows];
   alignas(Floats) float queries[kTileRows * kMaxHeadDim];
   ReaderScratch keys;
-  TileBuffer decoded_keys;
+  TileBuffer packed_keys;
   ScoreRules rules[kMaxPanels];
 };
 
 // A 16-bit cache and one panel wait for memory, and pairs would only make the reads less even.
 inline bool suits_pairs(FloatType type, const AttentionParams& params, const QueryTile& tile) {
   return type == FloatType::bfloat16 && (params.format != kPlain || tile.num_rows > kBlockRows) &&
+         vectors_for(params.head_dim) % 2 == 0 && vectors_for(params.value_dim) % 2 == 0 &&
          pairs_are_fast();
+}
+
+// 1, if `value` is not a normal number.
+inline float power_of_two_in(float value) {
+  return std::isnormal(value) ? std::ldexp(1.0f, std::ilogb(value)) : 1;
 }
 
 class TileScores {
@@ -59,12 +65,13 @@ class TileScores {
       const QueryTile& tile,
       Range kv_heads,
       ScoreWorkspace& workspace)
-      : is_narrow(tile.num_rows <= kFewRows),
+      : may_pair(suits_pairs(type, params, tile)),
+        is_narrow(tile.num_rows <= (may_pair ? kFewPairedRows : kFewRows)),
         panel_rows(is_narrow ? kBlockRows : kWidePanelRows),
         num_panels(ceil_div(tile.num_rows, panel_rows)),
-        may_pair(is_narrow && suits_pairs(type, params, tile)),
         work_(workspace),
         scale_(params.scale),
+        exact_scale_(power_of_two_in(params.scale)),
         first_head_(kv_heads.begin),
         head_dim_(params.head_dim),
         query_stride_(vectors_for(params.head_dim) * kLanes) {
@@ -119,6 +126,21 @@ class TileScores {
     }
   }
 
+  bool is_paired(Panel panel) const { return may_pair && panel.width >= kBlockRows; }
+
+  // Calls visit(operands), with those that a panel of that width multiplies.
+  template <int Width, class Format, class Visit>
+  INLINE void with_operands(Visit visit) const {
+    may_pair ? visit(PairsFor<Width, Format>()) : visit(Singles());
+  }
+
+  // Wide panels need this before `score`.
+  template <class Format>
+  void pack(const Tile<Format>& tile) const {
+    with_operands<kWide, Format>(
+        [&]<class Operands>(Operands) { pack_keys<Operands>(tile, work_.packed_keys); });
+  }
+
   // Leaves a panel's logits in the workspace, and returns their keys: none, if it sees none.
   template <int Width, class Format>
   INLINE Range
@@ -126,30 +148,29 @@ class TileScores {
     const Panel panel = panels[index];
     const Range keys = work_.rules[index].trim(range);
     if (const int count = keys.end - keys.begin; count > 0) {
-      if constexpr (Width == kWide) {
-        score_wide(
-            queries_of(kv_head, panel), panel.width, head_dim_, tile, count, ahead, work_.scores);
-      } else if (has_paired_queries(Width)) {
-        score_narrow<Width, PairsFor<Width, Format>>(
-            queries_of(kv_head, panel), tile, count, ahead, work_.scores);
-        for (int i = 0; i < count * Width; i += kLanes) {
-          store(work_.scores + i, load(work_.scores + i) * scale_);
+      const float* queries = queries_of(kv_head, panel);
+      with_operands<Width, Format>([&]<class Operands>(Operands) {
+        if constexpr (Width == kWide) {
+          score_wide<Operands>(
+              queries, panel.width, head_dim_, work_.packed_keys, count, ahead, work_.scores);
+        } else {
+          score_narrow<Width, Operands>(queries, tile, count, ahead, work_.scores);
         }
-      } else {
-        score_narrow<Width, Singles>(queries_of(kv_head, panel), tile, count, ahead, work_.scores);
-      }
-      tile.template apply_scales<Width>(count, work_.scores);
+      });
+      const float rest_of_scale = is_paired(panel) ? scale_ / exact_scale_ : 1;
+      tile.template apply_scales<Width>(panel, count, rest_of_scale, work_.scores);
       work_.rules[index].apply(kv_head, keys, work_.scores);
     }
     return keys;
   }
+
+  const bool may_pair;
 
   // Few rows are bound by memory: they decode in registers, straight from the cache. Many are bound
   // by arithmetic: they share one decoded copy of each tile.
   const bool is_narrow;
   const int panel_rows;
   const int num_panels;
-  const bool may_pair;
   Panel panels[kMaxPanels];
 
  private:
@@ -157,11 +178,7 @@ class TileScores {
     return work_.queries + place_of(kv_head, panel.rows.begin) * query_stride_;
   }
 
-  bool has_paired_queries(int width) const {
-    return may_pair && width == kBlockRows && query_stride_ % (2 * kLanes) == 0;
-  }
-
-  // Lays the queries out as the panel's product wants them. Pairs could not hold the scale exactly.
+  // Lays the queries out as the panel's product wants them.
   void pack_queries(
       FloatType type,
       const AttentionParams& params,
@@ -178,26 +195,28 @@ class TileScores {
       const int64_t first =
           tile.token(row) * params.q.token + tile.head(row, kv_head) * params.q.head;
       alignas(Floats) float query[kMaxHeadDim];
-      const bool is_paired = has_paired_queries(panel.width);
-      decode_row(type, q, first, params.q.dim, head_dim_, is_paired ? 1 : scale_, query);
-      if (is_paired) {
-        for (int dim = 0; dim < query_stride_; dim += 2 * kLanes) {
-          uint16_t pairs[2 * kLanes];
-          encode_row<BFloat16>(query + dim, 2 * kLanes, 1, pairs);
-          std::memcpy(packed + dim / 2 * panel.width + i * kLanes, pairs, sizeof pairs);
-        }
-      } else if (is_narrow) {
-        for (int dim = 0; dim < head_dim_; dim += kLanes) {
-          store(packed + dim * panel.width + i * kLanes, load(query + dim));
+      decode_row(
+          type, q, first, params.q.dim, head_dim_, is_paired(panel) ? exact_scale_ : scale_, query);
+      int length = query_stride_;
+      if (is_paired(panel)) {
+        uint16_t pairs[kMaxHeadDim];
+        encode_row<BFloat16>(query, length, 1, pairs);
+        std::memcpy(query, pairs, length * sizeof(uint16_t));
+        length /= 2;
+      }
+      if (is_narrow) {
+        for (int k = 0; k < length; k += kLanes) {
+          store(packed + k * panel.width + i * kLanes, load(query + k));
         }
       } else {
-        copy_elements(query, 1, packed + i, panel.width, head_dim_);
+        copy_elements(query, 1, packed + i, panel.width, length);
       }
     }
   }
 
   ScoreWorkspace& work_;
   const float scale_;
+  const float exact_scale_; // the part that paired queries can hold. It keeps their sums in range
   const int first_head_;
   int rows_per_head_ = 0; // padding included
   const int head_dim_;

@@ -3,12 +3,13 @@
 #pragma once
 
 #include "cpu/simd/formats.h"
+#include "cpu/simd/panel.h"
 
 namespace mlx_paged::cpu::ISA {
 
-// Room for a tile in any format.
+// Room for a tile in any format. The stride is fixed so that one register can address many rows.
 struct alignas(Floats) TileBuffer {
-  std::byte bytes[kTileKeys * kMaxHeadDim * sizeof(float)];
+  Row rows[kTileKeys];
 };
 
 // How a key's dims follow each other. Narrow panels read all three, and everything else only rows.
@@ -44,14 +45,25 @@ struct Tile {
     std::fill(offsets + count, offsets + kTileKeys, offsets[count - 1]);
   }
 
-  // Multiplies a narrow panel's scores or weights by their keys' scales, which costs far less than
-  // to scale the rows.
+  // Multiplies a panel's scores or weights by `factor` and by their keys' scales, which costs less
+  // than to scale the rows.
   template <int Width>
-  void apply_scales(int num_keys, float* scores) const {
-    if constexpr (kIsScaled<Format>) {
-      for (int key = 0; key < num_keys; key += kLanes / Width) {
-        float* vector = scores + key * Width;
-        store(vector, load(vector) * repeat_lanes<Width>(load(scales + key), kEachLane));
+  void apply_scales(Panel panel, int num_keys, float factor, float* scores) const {
+    if (!kIsScaled<Format> && factor == 1) {
+      return;
+    }
+    if constexpr (Width == kWide) {
+      for (int key = 0; key < num_keys; ++key) {
+        const float own = scale(key);
+        for (int column = 0; column < panel.columns(); ++column, scores += kLanes) {
+          store(scores, load(scores) * factor * own);
+        }
+      }
+    } else {
+      for (int key = 0; key < num_keys; key += kLanes / Width, scores += kLanes) {
+        const Floats own =
+            kIsScaled<Format> ? repeat_lanes<Width>(load(scales + key), kEachLane) : splat(1);
+        store(scores, load(scores) * factor * own);
       }
     }
   }
@@ -64,25 +76,6 @@ struct Tile {
       }
     }
     return periodic_max(probe == 0 ? Floats{} : splat(1), 1)[0] == 0;
-  }
-
-  // A packed and scaled copy in float32, for when many rows will use it.
-  [[gnu::noinline]] Tile<Float32> decoded(TileBuffer& buffer) const {
-    float* const target = reinterpret_cast<float*>(buffer.bytes);
-    const int dims = vectors * kLanes;
-    Tile<Float32> copy;
-    copy.origin = target;
-    copy.vectors = vectors;
-    for (int key = 0; key < count; ++key) {
-      const Stored* source = row(key);
-      const float factor = scale(key);
-      for (int dim = 0; dim < dims; dim += kLanes) {
-        store(target + key * dims + dim, Format::decode(source + dim) * factor);
-      }
-      copy.offsets[key] = key * dims;
-    }
-    copy.close(count);
-    return copy;
   }
 };
 

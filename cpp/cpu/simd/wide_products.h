@@ -1,4 +1,4 @@
-// The two products of a wide panel, on tiles as Tile::decoded packs them.
+// The two products of a wide panel, on tiles that are first decoded to operands, without scales.
 
 #pragma once
 
@@ -9,66 +9,120 @@
 
 namespace mlx_paged::cpu::ISA {
 
-// sums[m][n] += left(k, m) * the nth vector at right(k), for each k below `depth`.
-template <int M, int N, class Left, class Right>
+template <class Vector, int Count>
+INLINE inline void store_operands(float* target, const Vector (&operands)[Count]) {
+  UNROLL
+  for (int i = 0; i < Count; ++i) {
+    store(target + i * kLanes, Floats(operands[i]));
+  }
+}
+
+// A row of `packed` is a key.
+template <class Operands, class Format>
+[[gnu::noinline]] void pack_keys(const Tile<Format>& keys, TileBuffer& packed) {
+  const int count = ceil_div(keys.count, kMostKeysAtOnce) * kMostKeysAtOnce;
+  const int operands = keys.vectors / Operands::kPerLane;
+  for (int key = 0; key < count; ++key) {
+    const auto* row = keys.row(key);
+    for_each_block<2>(0, operands, [&](auto size, int64_t first) INLINE {
+      typename Operands::Vector decoded[size()];
+      Operands::template decode<Format, size()>(row + first * Operands::kPerLane * kLanes, decoded);
+      store_operands(packed.rows[key] + first * kLanes, decoded);
+    });
+  }
+}
+
+// A row of `packed` is Operands::kPerLane keys.
+template <class Operands, class Format>
+[[gnu::noinline]] void pack_values(const Tile<Format>& values, TileBuffer& packed) {
+  constexpr int kKeys = Operands::kPerLane;
+  static constexpr typename Format::Stored kFinite[kMaxHeadDim] = {}; // completes a last pair
+  const int count = values.count, vectors = values.vectors;
+  for (int key = 0; key < count; key += kKeys) {
+    const typename Format::Stored* rows[kKeys];
+    UNROLL
+    for (int i = 0; i < kKeys; ++i) {
+      rows[i] = key + i < count ? values.row(key + i) : kFinite;
+    }
+    for_each_block<2, kKeys>(0, vectors, [&](auto size, int64_t first) INLINE {
+      typename Operands::Vector decoded[size()];
+      Operands::template decode_across<Format, size()>(rows, decoded);
+      store_operands(packed.rows[key / kKeys] + first * kLanes, decoded);
+      for (auto& row : rows) {
+        row += size * kLanes;
+      }
+    });
+  }
+}
+
+// sums[m][n] += left(k, m) * the nth vector at right(k), for the operands k of `count` numbers.
+template <class Operands, int M, int N, class Left, class Right>
 INLINE inline void multiply(
-    int depth, Left left, Right right, Lookahead& ahead, Floats (&sums)[M][N]) {
-  constexpr int kStepsPerPrefetch = 16;
-  for (int k = 0; k < depth;) {
-    const int end = std::min(k + kStepsPerPrefetch, depth);
-    ahead.advance(M * N * (end - k));
+    int count, Left left, Right right, Lookahead& ahead, Floats (&sums)[M][N]) {
+  using Vector = typename Operands::Vector;
+  constexpr int kStepsPerPrefetch = 16 / Operands::kPerLane;
+  const int64_t depth = ceil_div(count, Operands::kPerLane);
+  for (int64_t k = 0; k < depth;) {
+    const int64_t end = std::min(k + kStepsPerPrefetch, depth);
+    ahead.advance(M * N * Operands::kPerLane * (end - k));
     do {
       Floats rights[N];
       Singles::decode<Float32, N>(right(k), rights);
       add_products(
-          [&](int m) INLINE { return left(k, m); }, [&](int n) INLINE { return rights[n]; }, sums);
+          [&](int m) INLINE { return Operands::broadcast(left(k, m)); },
+          [&](int n) INLINE { return Vector(rights[n]); }, sums);
     } while (++k < end);
   }
 }
 
-// Rows lie along the lanes. `queries` is [dim][width].
-[[gnu::noinline]] inline void score_wide(
+// Rows lie along the lanes. `queries` is [dim / Operands::kPerLane][width].
+template <class Operands>
+[[gnu::noinline]] void score_wide(
     const float* queries,
     int width,
     int dims,
-    const Tile<Float32>& keys,
+    const TileBuffer& keys,
     int count,
     Lookahead& ahead,
     float* scores) {
   for_each_block<kBlockVectors>(0, width / kLanes, [&](auto size, int column) INLINE {
     constexpr int kColumns = size;
-    constexpr int kKeys = kColumns == 1 ? kMostKeysAtOnce : kBlockRows;
+    constexpr int kKeys = std::max(kBlockRows, kMostKeysAtOnce / kColumns);
     for (int first = 0; first < count; first += kKeys) {
+      const Row* rows = opaque(keys.rows + first);
       Floats sums[kKeys][kColumns] = {};
-      multiply(
-          dims, [&](int dim, int key) { return keys.row(first + key)[dim]; },
-          [&](int dim) { return queries + dim * width + column * kLanes; }, ahead, sums);
+      multiply<Operands>(
+          dims, [&](int64_t k, int key) { return rows[key][k]; },
+          [&](int64_t k) { return queries + k * width + column * kLanes; }, ahead, sums);
       UNROLL
-      for (int i = 0; i < kKeys * kColumns; ++i) {
-        const int key = i / kColumns, n = i % kColumns;
-        store(scores + (first + key) * width + (column + n) * kLanes, sums[key][n]);
+      for (int key = 0; key < kKeys; ++key) {
+        store_operands(scores + (first + key) * width + column * kLanes, sums[key]);
       }
     }
   });
 }
 
 // outputs[row] = outputs[row] * rescale[row] + the sum of weights[key][row] * values[key].
-[[gnu::noinline]] inline void add_values_wide(
-    const float* weights,
+// Spoils the weights. A key that completes a last pair weighs zero, so it must be finite.
+template <class Operands>
+[[gnu::noinline]] void add_values_wide(
+    float* weights,
     Panel panel,
     const float* rescale,
-    const Tile<Float32>& values,
+    const TileBuffer& values,
+    int vectors,
     int count,
     Lookahead& ahead,
     float* outputs) {
-  const int stride = values.vectors * kLanes;
-  for_each_block<kBlockVectors>(0, values.vectors, [&](auto size, int first) INLINE {
-    const float* const origin = values.origin + first * kLanes;
+  const int stride = vectors * kLanes;
+  std::fill_n(weights + count * panel.width, count % Operands::kPerLane * panel.width, 0.0f);
+  Operands::template pack_weights<kWide>(panel.width, count, weights);
+  for_each_block<kBlockVectors, Operands::kPerLane>(0, vectors, [&](auto size, int first) INLINE {
     for (int row = 0; row < panel.num_rows(); row += kBlockRows) {
       Floats sums[kBlockRows][size()] = {};
-      multiply(
-          count, [&](int key, int m) { return weights[key * panel.width + row + m]; },
-          [&](int key) { return origin + key * stride; }, ahead, sums);
+      multiply<Operands>(
+          count, [&](int64_t k, int m) { return weights[k * panel.width + row + m]; },
+          [&](int64_t k) { return values.rows[k] + first * kLanes; }, ahead, sums);
       update_outputs(sums, rescale + row, outputs + row * stride + first * kLanes, stride);
     }
   });
