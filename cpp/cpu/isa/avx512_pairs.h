@@ -89,6 +89,7 @@ INLINE inline void decode_codes(__m512i codes, Bits* target) {
 // The members are those of Singles.
 struct Pairs {
   using Vector = Bits;
+  using OwnFormat = BFloat16;
   static constexpr int kPerLane = 2;
 
   template <class Format>

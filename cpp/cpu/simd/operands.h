@@ -13,6 +13,7 @@ INLINE inline void multiply_add(auto left, Floats right, Floats& sums) {
 
 struct Singles {
   using Vector = Floats;
+  using OwnFormat = Float32; // needs no decoding
   static constexpr int kPerLane = 1;
 
   template <class Format>

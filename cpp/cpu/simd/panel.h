@@ -11,7 +11,7 @@ namespace mlx_paged::cpu::ISA {
 constexpr int kBlockRows = 4;
 constexpr int kBlockVectors = kRegisters == 32 ? 4 : 3;
 constexpr int kNarrowSums = kRegisters / 2;
-constexpr int kMostKeysAtOnce = kNarrowSums;
+constexpr int kMostKeysAtOnce = 2 * kBlockRows;
 
 // Up to this many rows go in narrow panels of kBlockRows, and more in wide ones. Those repay the
 // decoding of a tile only with many rows, and waste lanes unless the rows fill a vector.

@@ -163,6 +163,7 @@ class TileAttention {
     softmax_of(step.kv_head, index).update(count, work_.scores, work_.rescale);
     step.values.template apply_scales<Width>(panel, count, 1, work_.scores);
     float* outputs = output_of(step.kv_head, panel.rows.begin);
+    // All of the tile's keys count here, since a pair may reach past the last that the panel sees.
     if (rules.hides_any(step.range) && !step.values.is_finite()) [[unlikely]] {
       add_visible_values(panel, rules, keys, step.values, outputs);
     } else if constexpr (Width == kWide) {
@@ -178,11 +179,12 @@ class TileAttention {
     }
   }
 
-  // The last panel is done with the keys, and their memory is still in the first cache.
+  // The last panel is done with the keys, and their buffer may still be cached.
   template <class Operands, class Format>
   const TileBuffer& pack_once(const Tile<Format>& values, int panel) {
     if (!packed_values_) {
-      packed_values_ = panel + 1 == scores_.num_panels ? &work_.packed_keys : &work_.packed_values;
+      packed_values_ =
+          panel + 1 == scores_.num_panels ? &work_.packed_keys.buffer : &work_.packed_values;
       pack_values<Operands>(values, *packed_values_);
     }
     return *packed_values_;

@@ -40,7 +40,7 @@ struct ScoreWorkspace {
   alignas(Floats) float scores[kTileKeys * kWidePanelRows];
   alignas(Floats) float queries[kTileRows * kMaxHeadDim];
   ReaderScratch keys;
-  TileBuffer packed_keys;
+  PackedKeys packed_keys;
   ScoreRules rules[kMaxPanels];
 };
 

@@ -7,7 +7,7 @@
 
 namespace mlx_paged::cpu::ISA {
 
-// Room for a tile in any format. The stride is fixed so that one register can address many rows.
+// Room for a tile in any format.
 struct alignas(Floats) TileBuffer {
   Row rows[kTileKeys];
 };

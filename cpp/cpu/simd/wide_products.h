@@ -1,4 +1,4 @@
-// The two products of a wide panel, on tiles that are first decoded to operands, without scales.
+// The two products of a wide panel, on tiles of operands: decoded, but without their scales.
 
 #pragma once
 
@@ -17,18 +17,28 @@ INLINE inline void store_operands(float* target, const Vector (&operands)[Count]
   }
 }
 
-// A row of `packed` is a key.
+struct PackedKeys {
+  const void* rows[kTileKeys]; // in the buffer, or in the tile if that holds operands already
+  TileBuffer buffer;
+};
+
 template <class Operands, class Format>
-[[gnu::noinline]] void pack_keys(const Tile<Format>& keys, TileBuffer& packed) {
+[[gnu::noinline]] void pack_keys(const Tile<Format>& keys, PackedKeys& packed) {
   const int count = ceil_div(keys.count, kMostKeysAtOnce) * kMostKeysAtOnce;
   const int operands = keys.vectors / Operands::kPerLane;
   for (int key = 0; key < count; ++key) {
     const auto* row = keys.row(key);
-    for_each_block<2>(0, operands, [&](auto size, int64_t first) INLINE {
-      typename Operands::Vector decoded[size()];
-      Operands::template decode<Format, size()>(row + first * Operands::kPerLane * kLanes, decoded);
-      store_operands(packed.rows[key] + first * kLanes, decoded);
-    });
+    if constexpr (std::is_same_v<Format, typename Operands::OwnFormat>) {
+      packed.rows[key] = row;
+    } else {
+      packed.rows[key] = packed.buffer.rows[key];
+      for_each_block<2>(0, operands, [&](auto size, int64_t first) INLINE {
+        typename Operands::Vector decoded[size()];
+        Operands::template decode<Format, size()>(
+            row + first * Operands::kPerLane * kLanes, decoded);
+        store_operands(packed.buffer.rows[key] + first * kLanes, decoded);
+      });
+    }
   }
 }
 
@@ -55,10 +65,11 @@ template <class Operands, class Format>
   }
 }
 
-// sums[m][n] += left(k, m) * the nth vector at right(k), for the operands k of `count` numbers.
-template <class Operands, int M, int N, class Left, class Right>
+// sums[k % Turns][m][n] += left(k, m) * the nth vector at right(k), for the operands k of `count`
+// numbers. Sums take turns where they would be too few to hide the multiply-add's latency.
+template <class Operands, int Turns, int M, int N, class Left, class Right>
 INLINE inline void multiply(
-    int count, Left left, Right right, Lookahead& ahead, Floats (&sums)[M][N]) {
+    int count, Left left, Right right, Lookahead& ahead, Floats (&sums)[Turns][M][N]) {
   using Vector = typename Operands::Vector;
   constexpr int kStepsPerPrefetch = 16 / Operands::kPerLane;
   const int64_t depth = ceil_div(count, Operands::kPerLane);
@@ -66,37 +77,51 @@ INLINE inline void multiply(
     const int64_t end = std::min(k + kStepsPerPrefetch, depth);
     ahead.advance(M * N * Operands::kPerLane * (end - k));
     do {
-      Floats rights[N];
-      Singles::decode<Float32, N>(right(k), rights);
-      add_products(
-          [&](int m) INLINE { return Operands::broadcast(left(k, m)); },
-          [&](int n) INLINE { return Vector(rights[n]); }, sums);
-    } while (++k < end);
+      UNROLL
+      for (int turn = 0; turn < Turns; ++turn) {
+        Floats rights[N];
+        Singles::decode<Float32, N>(right(k + turn), rights);
+        add_products(
+            [&](int m) INLINE { return Operands::broadcast(left(k + turn, m)); },
+            [&](int n) INLINE { return Vector(rights[n]); }, sums[turn]);
+      }
+    } while ((k += Turns) < end);
   }
 }
 
-// Rows lie along the lanes. `queries` is [dim / Operands::kPerLane][width].
+INLINE inline float operand_at(const void* row, int64_t index) {
+  float operand;
+  std::memcpy(&operand, static_cast<const char*>(row) + index * sizeof operand, sizeof operand);
+  return operand;
+}
+
+// Rows lie along the lanes. `queries` is [dim / Operands::kPerLane][width], padded with zeros.
 template <class Operands>
 [[gnu::noinline]] void score_wide(
     const float* queries,
     int width,
     int dims,
-    const TileBuffer& keys,
+    const PackedKeys& keys,
     int count,
     Lookahead& ahead,
     float* scores) {
   for_each_block<kBlockVectors>(0, width / kLanes, [&](auto size, int column) INLINE {
     constexpr int kColumns = size;
-    constexpr int kKeys = std::max(kBlockRows, kMostKeysAtOnce / kColumns);
+    constexpr int kKeys = std::clamp(kNarrowSums / kColumns, kBlockRows, kMostKeysAtOnce);
+    constexpr int kTurns = kColumns == 1 ? Operands::kPerLane : 1;
     for (int first = 0; first < count; first += kKeys) {
-      const Row* rows = opaque(keys.rows + first);
-      Floats sums[kKeys][kColumns] = {};
+      const void* rows[kKeys];
+      std::copy_n(keys.rows + first, kKeys, rows);
+      Floats sums[kTurns][kKeys][kColumns] = {};
       multiply<Operands>(
-          dims, [&](int64_t k, int key) { return rows[key][k]; },
+          dims, [&](int64_t k, int key) { return operand_at(rows[key], k); },
           [&](int64_t k) { return queries + k * width + column * kLanes; }, ahead, sums);
       UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        store_operands(scores + (first + key) * width + column * kLanes, sums[key]);
+        if constexpr (kTurns == 2) {
+          sums[0][key][0] += sums[1][key][0];
+        }
+        store_operands(scores + (first + key) * width + column * kLanes, sums[0][key]);
       }
     }
   });
@@ -119,11 +144,11 @@ template <class Operands>
   Operands::template pack_weights<kWide>(panel.width, count, weights);
   for_each_block<kBlockVectors, Operands::kPerLane>(0, vectors, [&](auto size, int first) INLINE {
     for (int row = 0; row < panel.num_rows(); row += kBlockRows) {
-      Floats sums[kBlockRows][size()] = {};
+      Floats sums[1][kBlockRows][size()] = {};
       multiply<Operands>(
           count, [&](int64_t k, int m) { return weights[k * panel.width + row + m]; },
           [&](int64_t k) { return values.rows[k] + first * kLanes; }, ahead, sums);
-      update_outputs(sums, rescale + row, outputs + row * stride + first * kLanes, stride);
+      update_outputs(sums[0], rescale + row, outputs + row * stride + first * kLanes, stride);
     }
   });
 }
