@@ -131,7 +131,12 @@ class TileScores {
   // Calls visit(operands), with those that a panel of that width multiplies.
   template <int Width, class Format, class Visit>
   INLINE void with_operands(Visit visit) const {
-    may_pair ? visit(PairsFor<Width, Format>()) : visit(Singles());
+    if constexpr (PairsFor<Width, Format>::kPerLane == 2) {
+      if (may_pair) {
+        return visit(Pairs());
+      }
+    }
+    visit(Singles());
   }
 
   // Wide panels need this before `score`.
@@ -143,8 +148,8 @@ class TileScores {
 
   // Leaves a panel's logits in the workspace, and returns their keys: none, if it sees none.
   template <int Width, class Format>
-  INLINE Range
-  score(int kv_head, int index, Range range, const Tile<Format>& tile, Lookahead& ahead) const {
+  [[gnu::noinline]] Range score(
+      int kv_head, int index, Range range, const Tile<Format>& tile, Lookahead& ahead) const {
     const Panel panel = panels[index];
     const Range keys = work_.rules[index].trim(range);
     if (const int count = keys.end - keys.begin; count > 0) {
@@ -156,9 +161,9 @@ class TileScores {
         } else {
           score_narrow<Width, Operands>(queries, tile, count, ahead, work_.scores);
         }
+        const float rest_of_scale = Operands::kPerLane == 2 ? scale_ / exact_scale_ : 1;
+        tile.template apply_scales<Width>(panel, count, rest_of_scale, work_.scores);
       });
-      const float rest_of_scale = is_paired(panel) ? scale_ / exact_scale_ : 1;
-      tile.template apply_scales<Width>(panel, count, rest_of_scale, work_.scores);
       work_.rules[index].apply(kv_head, keys, work_.scores);
     }
     return keys;
