@@ -16,6 +16,7 @@ Figures = dict[str, float]
 
 # Too few for MLX to make the host wait for the device.
 HOST_CALLS = 32 if ON_GPU else 4
+TURNS = 9
 
 
 def paged(case: Case, timed: bool) -> Figures:
@@ -32,6 +33,15 @@ def paged(case: Case, timed: bool) -> Figures:
         time_layer(planned, workload.q) if has_planner else figures["seconds"]
     )
     return figures
+
+
+def in_turns(pair: tuple[Case, Case], timed: bool) -> Figures:
+    """A case's time over its baseline's. A shared CPU drifts too much to time them apart."""
+    workloads = [case.workload(copies=0 if timed else 1) for case in pair]
+    for workload in workloads:
+        workload.check_exactly(workload.paged()(workload.q, 0))
+    turns = [[time_layer(x.paged(), x.q) for x in workloads] for _ in range(TURNS if timed else 1)]
+    return {"over_baseline": statistics.median(own / baseline for own, baseline in turns)}
 
 
 def working_bytes(workload: Workload) -> int:

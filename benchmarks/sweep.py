@@ -55,11 +55,20 @@ class Job(NamedTuple):
     contender: Callable[[Any, bool], contenders.Figures]
     case: Case | None
     worker: str
+    baseline: Case | None = None  # the contender then gets both
 
 
 def is_large(case: Case) -> bool:
     item_size = 1 if case.cache in EIGHT_BIT else getattr(mx, case.cache).size
     return 2 * case.sequences * case.tokens * KV_HEADS * case.head_dim * item_size >= LARGE_BYTES
+
+
+def baseline_of(case: Case) -> Case | None:
+    """The case of ours that a target compares this one with."""
+    if case.cache == "int8" or case.layout == "vLLM":
+        return Case(case.sequences, case.tokens)
+    base, *tenfold = map(Case.for_device, TENFOLD.values())
+    return base if case in tenfold else None
 
 
 def list_jobs(cases: list[Case], workers: int) -> list[Job]:
@@ -69,6 +78,8 @@ def list_jobs(cases: list[Case], workers: int) -> list[Job]:
         jobs.append(Job("bandwidth", contenders.torch_bandwidth, None, "torch 0"))
     for index, case in enumerate(cases):
         jobs.append(Job("cases", contenders.paged, case, f"paged {index % workers}"))
+        if not ON_GPU and (baseline := baseline_of(case)):
+            jobs.append(Job("cases", contenders.in_turns, case, "paged 0", baseline))
         if case.layout != "paged":
             continue
         share = index % max(workers // 2, 1)
@@ -85,7 +96,7 @@ def list_jobs(cases: list[Case], workers: int) -> list[Job]:
 def do(job: Job, timed: bool) -> dict[str, Any]:
     """Errors come back as text, since not all of them can be pickled."""
     try:
-        return job.contender(job.case, timed)
+        return job.contender((job.case, job.baseline) if job.baseline else job.case, timed)
     except Exception as error:
         return {"error": describe_error(error)}
     finally:

@@ -57,13 +57,16 @@ def targets(report: Report, time: str = "seconds") -> Iterator[Target]:
     def is_large(case: Any) -> bool:
         return bool(case["bytes"] >= report["large_bytes"] and case["layout"] == "paged")
 
+    def time_over(name: str, baseline: str) -> float:
+        return float(cases[name].get("over_baseline", cases[name][time] / cases[baseline][time]))
+
     def over_usual(field: str, value: str) -> Ratios:
         """The speed of each case with this value, over that of the same case without it."""
         ratios = {}
         for name, case in cases.items():
             usual = str(Case(**{key: case[key] for key in Case._fields if key != field}))
             if case[field] == value and usual in cases:
-                ratios[name] = cases[usual][time] / case[time]
+                ratios[name] = 1 / time_over(name, usual)
         return ratios
 
     shares, over = bandwidth_shares(report, time), {x: speed_ups(report, x, time) for x in PEERS}
@@ -88,9 +91,7 @@ def targets(report: Report, time: str = "seconds") -> Iterator[Target]:
     mean = {f"{len(sdpa)} cases": statistics.geometric_mean(sdpa.values())} if sdpa else {}
     yield Target("Over mx.fast SDPA, geometric mean", 1.25, mean)
     yield Target("Over mx.fast SDPA, each case", 0.9, sdpa)
-    yield Target(
-        "int8 over our bfloat16", 1.7 if report["on_gpu"] else 1, over_usual("cache", "int8")
-    )
+    yield Target("int8 over our bfloat16", 1.7, over_usual("cache", "int8"))
     ratios = {name: 1 / ratio for name, ratio in over_usual("layout", "vLLM").items()}
     yield Target("Time in vLLM's layouts over ours", 1.3, ratios, is_ceiling=True)
     ratios = {
@@ -98,12 +99,16 @@ def targets(report: Report, time: str = "seconds") -> Iterator[Target]:
     }
     yield Target("Host's time over mx.fast SDPA's", 2, ratios, is_ceiling=True)
 
-    base = cases.get(report["tenfold"]["base"])
-    for what, keys in {"Time": [time], "Memory": ["bytes", "working_bytes"]}.items():
+    def memory_over(name: str, baseline: str) -> float:
+        own, other = (cases[x]["bytes"] + cases[x]["working_bytes"] for x in (name, baseline))
+        return float(own / other)
+
+    base = report["tenfold"]["base"]
+    for what, ratio_of in {"Time": time_over, "Memory": memory_over}.items():
         ratios = {
-            f"the {axis}": sum(cases[name][x] for x in keys) / sum(base[x] for x in keys)
+            f"the {axis}": ratio_of(name, base)
             for axis, name in report["tenfold"].items()
-            if base and axis != "base" and name in cases
+            if base in cases and axis != "base" and name in cases
         }
         yield Target(f"{what} for ten times the context or batch", 11, ratios, is_ceiling=True)
 
