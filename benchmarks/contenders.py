@@ -16,7 +16,7 @@ Figures = dict[str, float]
 
 # Too few for MLX to make the host wait for the device.
 HOST_CALLS = 32 if ON_GPU else 4
-TURNS = 9
+TURNS, SHARE_TURNS = 9, 5
 
 
 def paged(case: Case, timed: bool) -> Figures:
@@ -33,6 +33,18 @@ def paged(case: Case, timed: bool) -> Figures:
         time_layer(planned, workload.q) if has_planner else figures["seconds"]
     )
     return figures
+
+
+def beside_bandwidth(case: Case, timed: bool) -> Figures:
+    """A case's share of the bandwidth of that moment, which on a shared CPU can halve in a run."""
+    workload = case.workload(copies=0 if timed else 1)
+
+    def share() -> float:
+        best = max(measure_bandwidth().values())
+        return workload.nbytes / time_layer(workload.paged(), workload.q) / best
+
+    workload.check_exactly(workload.paged()(workload.q, 0))
+    return {"share": statistics.median(share() for _ in range(SHARE_TURNS if timed else 1))}
 
 
 def in_turns(pair: tuple[Case, Case], timed: bool) -> Figures:

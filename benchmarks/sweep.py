@@ -78,6 +78,8 @@ def list_jobs(cases: list[Case], workers: int) -> list[Job]:
         jobs.append(Job("bandwidth", contenders.torch_bandwidth, None, "torch 0"))
     for index, case in enumerate(cases):
         jobs.append(Job("cases", contenders.paged, case, f"paged {index % workers}"))
+        if not ON_GPU and (is_large(case) or case.cache in EIGHT_BIT):
+            jobs.append(Job("cases", contenders.beside_bandwidth, case, "paged 0"))
         if not ON_GPU and (baseline := baseline_of(case)):
             jobs.append(Job("cases", contenders.in_turns, case, "paged 0", baseline))
         if case.layout != "paged":

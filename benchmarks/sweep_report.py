@@ -35,7 +35,9 @@ class Target(NamedTuple):
 def bandwidth_shares(report: Report, time: str = "seconds") -> Ratios:
     best = max(report["bandwidth"].values(), default=0)
     return {
-        n: x["bytes"] / x[time] / best for n, x in report["cases"].items() if best and time in x
+        n: x.get("share", x["bytes"] / x[time] / best)
+        for n, x in report["cases"].items()
+        if best and time in x
     }
 
 
