@@ -24,9 +24,6 @@ struct Slice {
   }
 };
 
-template <typename T>
-using QuerySlice = Slice<Format<T, kPlain>>;
-
 // The dims from `lane_dim + dim`, of which only the first term varies with the lane. `widest` is
 // the most bytes that the array's strides allow in one load.
 template <int N, typename Stored>
@@ -75,6 +72,7 @@ struct KeyTiles {
   typedef typename KeyFormat::Stored Stored;
   typedef DimRuns<Stored, DIMS, kTileSize / 2> Runs;
   STATIC_CONST int kTiles = DIMS / kTileSize;
+  STATIC_CONST int kPairedTiles = (kTiles + 1) / 2 * 2; // products take dim tiles in pairs
 
   // By key tile. A lane's scores are for the same keys, so it also holds their values' scales.
   const device Stored* rows[2];
@@ -120,18 +118,35 @@ struct KeyTiles {
     return load_rows<KeyFormat>(rows[0], rows[1], layout, key_load_bytes, first_tile, lane);
   }
 
-  // Two rows of q, with their dims in the order of the keys'.
+  // Two rows of q, with their dims in the order of the keys', and zeros after them.
   template <typename T>
-  static METAL_FUNC QuerySlice<T> load_queries(
+  struct QueryRows {
+    vec<T, 2> at[kPairedTiles][2];
+  };
+
+  template <typename T>
+  static METAL_FUNC QueryRows<T> load_queries(
       const constant AttentionParams& params,
       const device T* upper,
       const device T* lower,
-      int first_tile,
       Lane lane) {
-    typedef typename Format<T, kPlain>::Stored Word;
-    return load_rows<Format<T, kPlain>>(
-        reinterpret_cast<const device Word*>(upper), reinterpret_cast<const device Word*>(lower),
-        DimLayout{0, 0, params.q.dim}, query_load_bytes, first_tile, lane);
+    typedef Format<T, kPlain> Plain;
+    typedef typename Plain::Stored Word;
+    QueryRows<T> queries;
+    UNROLL
+    for (int first = 0; first < kPairedTiles; first += Slice<Plain>::kTiles) {
+      const Slice<Plain> slice = load_rows<Plain>(
+          reinterpret_cast<const device Word*>(upper), reinterpret_cast<const device Word*>(lower),
+          DimLayout{0, 0, params.q.dim}, query_load_bytes, first, lane);
+      UNROLL
+      for (int i = 0; i < Slice<Plain>::kTiles; ++i) {
+        if (first + i < kPairedTiles) {
+          queries.at[first + i][0] = slice.at[i][0];
+          queries.at[first + i][1] = slice.at[i][1];
+        }
+      }
+    }
+    return queries;
   }
 
   template <typename RowFormat>

@@ -35,21 +35,14 @@ struct FmaProducts {
       const device T* upper,
       const device T* lower,
       Lane lane) thread {
-    UNROLL
-    for (int first = 0; first < Keys::kTiles; first += QuerySlice<T>::kTiles) {
-      const QuerySlice<T> slice = Keys::load_queries(params, upper, lower, first, lane);
-      UNROLL
-      for (int i = 0; i < QuerySlice<T>::kTiles; ++i) {
-        UNROLL
-        for (int r = 0; r < ROWS; ++r) {
-          if (first + i < Keys::kTiles) {
-            queries[r][first + i] = slice.at[i][r];
-          }
-        }
-      }
-    }
+    const typename Keys::template QueryRows<T> loaded =
+        Keys::load_queries(params, upper, lower, lane);
     UNROLL
     for (int r = 0; r < ROWS; ++r) {
+      UNROLL
+      for (int i = 0; i < Keys::kTiles; ++i) {
+        queries[r][i] = loaded.at[i][r];
+      }
       UNROLL
       for (int i = 0; i < Values::kTiles; ++i) {
         outputs[r][i] = 0.0f;

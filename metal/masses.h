@@ -15,8 +15,7 @@ struct KeyMasses {
   typedef Format<T, FORMAT> KeyFormat;
   typedef KeyTiles<KeyFormat, HEAD_SIZE> Keys;
 
-  // Products take dim tiles in pairs.
-  STATIC_CONST int kTiles = (HEAD_SIZE / kTileSize + 1) / 2 * 2;
+  STATIC_CONST int kTiles = Keys::kPairedTiles;
 
   // By dim tile and row tile. As bits, or a compiler may unpack the pairs between steps.
   struct Queries {
@@ -69,17 +68,13 @@ struct KeyMasses {
       const constant AttentionParams& params, const device T* q, int first, int end, Lane lane) {
     const device T* upper = q + min(first + lane.row, end - 1) * params.q.token;
     const device T* lower = q + min(first + kTileSize + lane.row, end - 1) * params.q.token;
+    const typename Keys::template QueryRows<T> loaded =
+        Keys::load_queries(params, upper, lower, lane);
     Queries queries;
     UNROLL
-    for (int tile = 0; tile < kTiles; tile += QuerySlice<T>::kTiles) {
-      const QuerySlice<T> slice = Keys::load_queries(params, upper, lower, tile, lane);
-      UNROLL
-      for (int i = 0; i < QuerySlice<T>::kTiles; ++i) {
-        if (tile + i < kTiles) {
-          queries.bits[tile + i][0] = as_type<typename Queries::Packed>(slice.at[i][0]);
-          queries.bits[tile + i][1] = as_type<typename Queries::Packed>(slice.at[i][1]);
-        }
-      }
+    for (int tile = 0; tile < kTiles; ++tile) {
+      queries.bits[tile][0] = as_type<typename Queries::Packed>(loaded.at[tile][0]);
+      queries.bits[tile][1] = as_type<typename Queries::Packed>(loaded.at[tile][1]);
     }
     return queries;
   }

@@ -28,10 +28,11 @@ struct MatrixProducts {
   typedef typename Format::Operand Operand;
   typedef KeyTiles<Format, HEAD_SIZE> Keys;
   typedef ValueTiles<Format, VALUE_SIZE> Values;
+  typedef typename Keys::template QueryRows<T> QueryRows;
 
   STATIC_CONST int kRowTiles = ROW_TILES;
   // Products take dim tiles in pairs.
-  STATIC_CONST int kKeyTiles = (HEAD_SIZE / kTileSize + 1) / 2 * 2;
+  STATIC_CONST int kKeyTiles = Keys::kPairedTiles;
   STATIC_CONST int kValueTiles = (VALUE_SIZE / kTileSize + 1) / 2 * 2;
   STATIC_CONST int kSliceTiles = Slice<Format>::kTiles;
 
@@ -55,22 +56,12 @@ struct MatrixProducts {
       const device T* upper,
       const device T* lower,
       Lane lane) thread {
-    vec<T, 2> row[kKeyTiles];
-    UNROLL
-    for (int first = 0; first < kKeyTiles; first += QuerySlice<T>::kTiles) {
-      const QuerySlice<T> slice = Keys::load_queries(params, upper, lower, first, lane);
-      UNROLL
-      for (int i = 0; i < QuerySlice<T>::kTiles; ++i) {
-        if (first + i < kKeyTiles) {
-          row[first + i] = slice.at[i][0];
-        }
-      }
-    }
-    const int exponent = Format::kHasScales ? excess_exponent(row) : 0;
+    const QueryRows loaded = Keys::load_queries(params, upper, lower, lane);
+    const int exponent = Format::kHasScales ? excess_exponent(loaded) : 0;
     UNROLL
     for (int i = 0; i < kKeyTiles; ++i) {
       queries[t][i] = transposed_right_operand<Operand>(
-          Format::as_operand(row[i], power_of_two(-exponent)), lane);
+          Format::as_operand(loaded.at[i][0], power_of_two(-exponent)), lane);
     }
     UNROLL
     for (int i = 0; i < kValueTiles; ++i) {
@@ -145,11 +136,11 @@ struct MatrixProducts {
 
  private:
   // Of the power of two that a query is divided by, to fit a bfloat into a half.
-  static METAL_FUNC int excess_exponent(const thread vec<T, 2>* row) {
+  static METAL_FUNC int excess_exponent(const thread QueryRows& loaded) {
     float largest = 0.0f;
     UNROLL
     for (int i = 0; i < kKeyTiles; ++i) {
-      largest = max(largest, max(abs(float(row[i].x)), abs(float(row[i].y))));
+      largest = max(largest, max(abs(float(loaded.at[i][0].x)), abs(float(loaded.at[i][0].y))));
     }
     // Below 2^7, so that even its product with the largest fp8 fits a half.
     constexpr int kQueryExponent = 6;
