@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from harness import with_peak_bytes
 from support import attend, reversed_in_memory, same_bits, strided
 
 import mlx_paged as mp
@@ -68,10 +69,7 @@ def test_the_result_takes_no_memory_of_its_own():
         out = attend_with(q, problem)
         if not holds_queries:
             del q
-        mx.reset_peak_memory()
-        before = mx.get_active_memory()
-        mx.eval(out)
-        return mx.get_peak_memory() - before
+        return with_peak_bytes(lambda: mx.eval(out))[1]
 
     assert peak(holds_queries=False) < problem.q.nbytes / 2 < peak(holds_queries=True)
 

@@ -14,7 +14,7 @@ struct Limits {
   int row_registers;  // per thread, for queries and outputs; the rest hold K, V and addresses
   int fma_registers;  // the same without matrices, which leave no operands waiting
   int core_registers; // per lane of a core
-  int most_unlisted;
+  int most_unlisted;  // as in Tiles
 };
 
 // docs/architecture.md gives the reasons for each.

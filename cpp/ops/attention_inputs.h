@@ -65,7 +65,6 @@ inline mx::Shape lse_shape(const mx::array& q) {
   return {q.shape(0), q.shape(1)};
 }
 
-// The kernels always write lse. Without an array for it, these two give them scratch.
 void attend_on_gpu(
     gpu::Queue& queue,
     const AttentionArrays& in,
@@ -73,6 +72,7 @@ void attend_on_gpu(
     const mx::array& out,
     const std::optional<mx::array>& lse);
 
+// The CPU kernels always write lse. Without an array for it, this gives them scratch.
 std::function<void()> attention_task(
     const AttentionArrays& in,
     const AttentionSettings& settings,
