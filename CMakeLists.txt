@@ -7,7 +7,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 # MLX's structs have other members without it.
 add_compile_definitions(NDEBUG)
-include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/cpp)
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/cpp
+                    ${PROJECT_SOURCE_DIR}/metal ${PROJECT_BINARY_DIR})
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 if(NOT nanobind_ROOT)
@@ -27,26 +28,33 @@ target_link_libraries(_ext PRIVATE mlx mlx_paged_cpu)
 target_compile_options(_ext PRIVATE -O2)
 
 if(APPLE)
-  add_subdirectory(cpp/metal)
+  add_subdirectory(cpp/launchers/metal)
   set(launchers metal)
   set_target_properties(_ext PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
 else()
-  add_subdirectory(cpp/simulator)
+  add_subdirectory(cpp/launchers/simulator)
   set(launchers simulator)
   set_target_properties(_ext PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
   if(MLX_HAS_CUDA)
-    add_subdirectory(cpp/cuda)
+    add_subdirectory(cpp/launchers/cuda)
     list(APPEND launchers cuda)
   endif()
 endif()
 
 set(toolchain ${PROJECT_SOURCE_DIR}/python/mlx_paged/_toolchain)
-file(GLOB embedded CONFIGURE_DEPENDS metal/*.h cpp/cuda/*.h)
+file(GLOB_RECURSE embedded CONFIGURE_DEPENDS metal/*.h cpp/launchers/cuda/*.h)
 add_custom_command(
   OUTPUT sources.cpp
   COMMAND ${Python_EXECUTABLE} -B ${toolchain}/embed.py --output sources.cpp --targets ${launchers}
   DEPENDS ${embedded} ${toolchain}/embed.py ${toolchain}/translate.py)
-target_sources(_ext PRIVATE ${PROJECT_BINARY_DIR}/sources.cpp)
+add_custom_command(
+  OUTPUT constant_ids.stamp
+  BYPRODUCTS constant_ids.h
+  COMMAND ${Python_EXECUTABLE} -B ${toolchain}/constant_ids.py constant_ids.h
+  COMMAND ${CMAKE_COMMAND} -E touch constant_ids.stamp
+  DEPENDS ${embedded} ${toolchain}/constant_ids.py ${toolchain}/translate.py)
+target_sources(_ext PRIVATE ${PROJECT_BINARY_DIR}/sources.cpp
+                            ${PROJECT_BINARY_DIR}/constant_ids.stamp)
 
 # Python reads this before it loads the extension, which another MLX would fail to link.
 file(CONFIGURE OUTPUT _build.py CONTENT "MLX_VERSION = \"@MLX_VERSION@\"\n" @ONLY)

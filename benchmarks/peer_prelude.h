@@ -1,4 +1,4 @@
-// What MLX's Metal attention kernels need beyond cpp/cuda/prelude.h.
+// What MLX's Metal attention kernels need beyond cpp/launchers/cuda/prelude.h.
 
 typedef unsigned long ulong;
 typedef unsigned char uint8_t;

@@ -21,8 +21,6 @@ using namespace metal;
   template [[host_name(name)]] [[kernel]] decltype(function<__VA_ARGS__>) function<__VA_ARGS__>;
 #endif
 
-STATIC_CONST int kSimdSize = 32;
-
 // The built-in type that moves `BYTES` bytes in one access.
 template <int BYTES>
 struct Bits;

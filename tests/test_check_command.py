@@ -21,7 +21,7 @@ def test_passes_and_launches_every_kernel(backend, monkeypatch):
     for expected in ("mlx-paged 0.", "MLX 0.", " cores", f"{len(FAMILIES)} passed, 0 failed"):
         assert expected in result.stdout
 
-    sources = [header.read_text() for header in (ROOT / "metal").glob("*.h")]
+    sources = [header.read_text() for header in (ROOT / "metal").rglob("*.h")]
     kernels = {kernel.name for source in sources for kernel in translate.find_kernels(source)}
     launched = {launch.function for launch in parse_launches(result.stderr)}
     assert launched == (set() if backend == "cpu" else kernels)

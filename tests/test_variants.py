@@ -82,7 +82,7 @@ def test_matrices_serve_the_rest(fma_rows, given, launches):
 @pytest.mark.parametrize("heads", [2, 40])
 @pytest.mark.parametrize(("simdgroups", "tokens_per_split"), [(2, 64), (8, 256)])
 def test_threadgroup_and_split_sizes(simdgroups, tokens_per_split, heads, launches):
-    _ext.set_tuning(2, simdgroups, tokens_per_split)
+    _ext.set_tuning(fma_rows=2, simdgroups=simdgroups, tokens_per_split=tokens_per_split)
     assert _ext.tuning() == {
         "fma_rows": 2,
         "simdgroups": simdgroups,

@@ -55,8 +55,12 @@ Arguments::Arguments(const char* operation, Keywords keywords)
 
 void Arguments::finish() const {
   if (const auto name = keywords_.first_left()) {
-    throw nb::type_error(message("There is no option '", *name, "'").c_str());
+    unknown_option(*name);
   }
+}
+
+void Arguments::unknown_option(std::string_view name) const {
+  throw nb::type_error(message("There is no option '", name, "'").c_str());
 }
 
 void Arguments::wrong_type(const char* name, const char* expected, nb::handle value) const {

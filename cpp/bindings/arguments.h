@@ -41,6 +41,8 @@ class Arguments : public Call {
   // Raises TypeError for a keyword that was never taken.
   void finish() const;
 
+  [[noreturn]] void unknown_option(std::string_view name) const;
+
   [[noreturn]] void wrong_type(const char* name, const char* expected, nb::handle value) const;
 
  private:

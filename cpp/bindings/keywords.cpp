@@ -13,20 +13,6 @@ Keywords::Keywords(const nb::dict& arguments) {
   }
 }
 
-Keywords::Keywords(const nb::tuple& names, const nb::tuple& values) {
-  if (names.size() != values.size()) {
-    throw std::logic_error("[mlx_paged] Each parameter must have one value.");
-  }
-  left_.reserve(names.size());
-  auto name = names.begin();
-  for (const nb::handle value : values) {
-    if (!value.is_none()) {
-      left_.push_back({nb::cast<std::string_view>(*name), value});
-    }
-    ++name;
-  }
-}
-
 nb::handle Keywords::take(std::string_view name) {
   const auto found = std::ranges::find(left_, name, &Keyword::name);
   if (found == left_.end()) {

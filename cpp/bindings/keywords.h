@@ -17,9 +17,6 @@ class Keywords {
  public:
   Keywords(const nb::dict& arguments);
 
-  // A function's own parameters, which cannot be unknown. So those that are None are left out.
-  Keywords(const nb::tuple& names, const nb::tuple& values);
-
   // None if it is absent.
   nb::handle take(std::string_view name);
 

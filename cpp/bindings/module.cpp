@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arguments.h"
+#include "bindings/tuning.h"
 #include "cpu/kernels.h"
 #include "environment.h"
 #include "ops/attention.h"
@@ -17,7 +18,7 @@
 #include "ops/step.h"
 
 #ifdef MLX_PAGED_HAS_SIMULATOR
-#include "simulator/bindings.h"
+#include "launchers/simulator/bindings.h"
 #endif
 
 namespace mlx_paged {
@@ -44,28 +45,35 @@ CacheArguments read_caches(Arguments& in, bool pooled, bool has_values = true) {
       .pooled = pooled};
 }
 
-AttentionOptions read_score_options(Arguments& in) {
-  return {
-      .scale = in.optional<float>("scale"),
-      .window = in.optional<int>("window"),
-      .softcap = in.optional<float>("softcap"),
-      .alibi_slopes = in.optional<array>("alibi_slopes"),
-      .sinks = in.optional<array>("sinks"),
-      .cache_indirection = in.optional<array>("cache_indirection")};
+ScoreOptions read_score_options(Arguments& in) {
+  ScoreOptions options{};
+  for (const ScoreOption& option : kScoreOptions) {
+    const std::optional<float> value = in.optional<float>(option.name);
+    if (value && !option.is_valid(*value)) {
+      in.fail(option.name, " must be ", option.requirement, ", but is ", *value);
+    }
+    options.*option.member = value.value_or(option.if_absent);
+  }
+  return options;
 }
 
 // What attention, its scores and the decode step all take.
 Attention read_attention(Arguments& in, bool pooled, bool has_values = true) {
   CacheArguments caches = read_caches(in, pooled, has_values);
   Batch batch = read_batch(in, caches.k_cache);
-  return {std::move(caches), std::move(batch), read_score_options(in)};
+  Attention attention{std::move(caches), std::move(batch)};
+  AttentionOptions& options = attention.options;
+  options.scalars = {.score = read_score_options(in), .window = in.optional<int>("window")};
+  for_each_array_option(
+      [&](const char* name, std::optional<array>& option) { option = in.optional<array>(name); },
+      options.arrays);
+  return attention;
 }
 
 // What a decode step, with one query a sequence, does not take.
 void read_query_options(Arguments& in, Attention& attention) {
   attention.batch.cu_seqlens_q = in.optional<array>("cu_seqlens_q");
-  attention.options.causal = in.optional<bool>("causal").value_or(true);
-  attention.options.tree_mask = in.optional<array>("tree_mask");
+  attention.options.scalars.causal = in.optional<bool>("causal").value_or(true);
 }
 
 NumSplits read_num_splits(Arguments& in) {
@@ -91,29 +99,14 @@ void read_split_options(Arguments& in, AttentionOptions& options) {
   options.num_splits = read_num_splits(in);
 }
 
-Attention read_with_all_options(Arguments& in, bool pooled) {
-  Attention attention = read_attention(in, pooled);
-  read_split_options(in, attention.options);
-  read_query_options(in, attention);
-  return attention;
-}
-
-// Returns lse whatever return_lse says, since some callers merge results.
+// Returns out, then lse if return_lse asks for it, then a pool's arrays.
 std::vector<array> bind_attention(
     const char* operation, nb::dict keywords, bool pooled, bool in_partitions) {
   Arguments in(operation, keywords);
-  Attention attention = read_with_all_options(in, pooled);
+  Attention attention = read_attention(in, pooled);
+  read_split_options(in, attention.options);
+  read_query_options(in, attention);
   attention.options.in_partitions = in_partitions;
-  in.optional<bool>("return_lse"); // the caller acts on it
-  in.finish();
-  return paged_attention(in, attention, /*returns_lse=*/true);
-}
-
-// Returns lse only if return_lse asks for it.
-std::vector<array> bind_attention_by_position(
-    const char* operation, nb::tuple names, nb::tuple values) {
-  Arguments in(operation, {names, values});
-  Attention attention = read_with_all_options(in, /*pooled=*/false);
   const bool returns_lse = in.optional<bool>("return_lse").value_or(false);
   in.finish();
   return paged_attention(in, attention, returns_lse);
@@ -133,14 +126,18 @@ array bind_dense_scores(const char* operation, nb::dict keywords) {
   const array q = in.required<array>("q");
   const array k = in.required<array>("k");
   const array lse = in.required<array>("softmax_lse");
-  return calc_reduced_attn_scores(
-      in, q, k, lse, {.scale = in.optional<float>("scale"), .causal = in.required<bool>("causal")});
+  const ScalarOptions options{
+      .score = read_score_options(in), .causal = in.required<bool>("causal")};
+  return calc_reduced_attn_scores(in, q, k, lse, {.scalars = options});
 }
 
 std::vector<array> bind_step(
     const char* operation, nb::dict keywords, bool pooled, bool has_token_axis) {
   Arguments in(operation, keywords);
   Attention attention = read_attention(in, pooled);
+  if (keywords.contains("tree_mask")) {
+    in.unknown_option("tree_mask");
+  }
   const array k = in.required<array>("k");
   const array v = in.required<array>("v");
   const RopeOptions defaults;
@@ -151,7 +148,7 @@ std::vector<array> bind_step(
       .scale = in.optional<double>("rope_scale").value_or(defaults.scale),
       .freqs = in.optional<array>("rope_freqs")};
   read_split_options(in, attention.options);
-  attention.options.cyclic_window = in.optional<int>("cyclic_window");
+  attention.options.scalars.cyclic_window = in.optional<int>("cyclic_window");
   in.finish();
   return decode_step(in, attention, k, v, rope, has_token_axis);
 }
@@ -234,19 +231,6 @@ std::vector<array> bind_copy(const char* operation, nb::dict keywords, bool pool
   return copy_blocks(in, caches, src, in.required<array>("dst"), pooled);
 }
 
-// Where the CPU kernels run, these are the simulator's.
-nb::dict tuning_in_force() {
-  const mx::Stream stream = mx::to_stream({});
-  gpu::Launcher* launcher = launcher_for(stream);
-  const gpu::Tuning tuning =
-      gpu::tuning_for(launcher ? launcher->device_info(stream).vendor : gpu::Vendor::apple);
-  nb::dict choices;
-  choices["fma_rows"] = tuning.fma_rows;
-  choices["simdgroups"] = tuning.simdgroups;
-  choices["tokens_per_split"] = tuning.keys_per_unit;
-  return choices;
-}
-
 // MLX does not export this, but a tracer knows it.
 bool is_tracing() {
   static const array probe = [] {
@@ -277,7 +261,6 @@ NB_MODULE(_ext, m) {
   m.def(
       "attention", bind_attention, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a = false,
       "in_partitions"_a = false);
-  m.def("attention_by_position", bind_attention_by_position);
   m.def("scores", bind_scores, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a);
   m.def("dense_scores", bind_dense_scores);
   m.def("plan", bind_plan);
@@ -299,10 +282,9 @@ NB_MODULE(_ext, m) {
   m.def("stream", [](const char* operation, nb::dict keywords) {
     return Arguments(operation, keywords).stream();
   });
-  m.def(
-      "set_tuning", gpu::set_tuning, "fma_rows"_a = nb::none(), "simdgroups"_a = nb::none(),
-      "tokens_per_split"_a = nb::none());
-  m.def("tuning", tuning_in_force);
+  m.attr("MAX_HEAD_SIZE") = int(kMaxHeadSize);
+  m.attr("MAX_CONTEXT_LEN") = kLongestContext;
+  bind_tuning(m);
   m.def("is_tracing", is_tracing);
   m.def("validates", [] { return environment::flag("MLX_PAGED_VALIDATE") && !is_tracing(); });
   m.def("core_count", [] { return core_count(mx::to_stream({})); });

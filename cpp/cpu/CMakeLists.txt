@@ -8,5 +8,5 @@ set_target_properties(mlx_paged_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON
 target_compile_features(mlx_paged_cpu PUBLIC cxx_std_20)
 # GCC vectorises no loop with a choice in it if floating point may trap.
 target_compile_options(mlx_paged_cpu PRIVATE -ffp-contract=fast -fno-trapping-math)
-target_include_directories(mlx_paged_cpu PUBLIC .. ../..)
+target_include_directories(mlx_paged_cpu PUBLIC .. ../.. ../../metal)
 target_link_libraries(mlx_paged_cpu PRIVATE Threads::Threads)

@@ -6,12 +6,12 @@
 #include <cstdint>
 
 #include "cpu/kernels.h"
-#include "metal/sequence.h"
+#include "metal/shared/sequence.h"
 
 namespace mlx_paged::cpu {
 
 // Consecutive tokens in consecutive slots of one block.
-struct Run {
+struct SlotSpan {
   int block;
   int slot;
   int count;
@@ -24,25 +24,26 @@ int64_t slot_offset(const Layout& layout, int block, int head, int slot) {
          int64_t{slot} * layout.slot_stride;
 }
 
-// Where one sequence's tokens lie. Kernels see only runs, whatever rule produced them.
+// Where one sequence's tokens lie. Kernels see only spans, whatever rule produced them.
 class Addressing {
  public:
   Addressing(const AttentionParams& params, const AttentionArrays& arrays, int sequence, int length)
       : params_(params), tables_(arrays.block_tables), sequence_(sequence), length_(length) {
-    if (arrays.cache_indirection) {
+    if (arrays.options.cache_indirection) {
       const BeamParams& beams = params.beams;
       first_beam_ = sequence - sequence % beams.beams;
-      beam_entries_ = arrays.cache_indirection + sequence / beams.beams * beams.group_stride +
+      beam_entries_ = arrays.options.cache_indirection +
+                      sequence / beams.beams * beams.group_stride +
                       sequence % beams.beams * beams.beam_stride;
     }
   }
 
   template <class Visit>
-  void for_each_run(Range tokens, Visit visit) const {
+  void for_each_span(Range tokens, Visit visit) const {
     for (int token = tokens.begin; token < tokens.end;) {
-      const Run run = run_at(token, tokens.end - token);
-      visit(run);
-      token += run.count;
+      const SlotSpan span = span_at(token, tokens.end - token);
+      visit(span);
+      token += span.count;
     }
   }
 
@@ -52,16 +53,17 @@ class Addressing {
       return false;
     }
     bool inside = true;
-    for_each_run(
-        tokens, [&](Run run) { inside &= run.block >= 0 && run.block < params_.num_blocks; });
+    for_each_span(tokens, [&](SlotSpan span) {
+      inside &= span.block >= 0 && span.block < params_.num_blocks;
+    });
     return inside;
   }
 
  private:
   static constexpr int kNowhere = -1;
 
-  // A run ends with its block, where the window wraps, and where another beam takes over.
-  Run run_at(int token, int max_count) const {
+  // A span ends with its block, where the window wraps, and where another beam takes over.
+  SlotSpan span_at(int token, int max_count) const {
     int index = token;
     if (params_.cyclic_window > 0) {
       index %= params_.cyclic_window;

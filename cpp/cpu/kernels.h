@@ -6,28 +6,26 @@
 #include <array>
 #include <cstdint>
 
-#include "metal/params.h"
+#include "array_options.h"
+#include "metal/shared/params.h"
 
 namespace mlx_paged::cpu {
 
 enum class FloatType { float32, float16, bfloat16 };
 
-// The largest head_dim and value_dim that a kernel takes, unless it only copies or merges.
-constexpr int kMaxHeadDim = kMaxHeadSize;
+template <typename T>
+using Pointer = const T*;
 
 struct AttentionArrays {
   const void* q;
   const void* k_cache;
   const void* v_cache;
   const int32_t* context_lens;
-  const int32_t* block_tables;      // null: sequence i is block i
-  const int32_t* cu_seqlens_q;      // null: one query per sequence
-  const float* alibi_slopes;        // may be null
-  const float* sinks;               // may be null
-  const bool* tree_mask;            // may be null
-  const float* k_scales;            // null: params.k_scale.value
-  const float* v_scales;            // null: params.v_scale.value
-  const int32_t* cache_indirection; // may be null
+  const int32_t* block_tables;     // null: sequence i is block i
+  const int32_t* cu_seqlens_q;     // null: one query per sequence
+  const float* k_scales;           // null: params.k_scale.value
+  const float* v_scales;           // null: params.v_scale.value
+  ArrayOptionsOf<Pointer> options; // each may be null
   void* out;
   float* lse;
 };
@@ -68,11 +66,12 @@ struct TokenArrays {
   const float* rope_freqs;     // may be null
 };
 
-// Rotates (rounding to `type`), turns and encodes rows, as far as `params` asks. Rows of q go to
-// q_out. Those of k and v go to their slots, unless a slot, length or block id is out of range.
+// Applies RoPE (rounding to `type`), the Hadamard rotation and the encoding, as far as `params`
+// asks. Rows of q go to q_out. Those of k and v go to their slots, unless a slot, length or block
+// id is out of range.
 void store_tokens(FloatType type, const TokenParams& params, const TokenArrays& arrays);
 
-// Decodes rows and turns them back. Gives zeros for slots outside the cache.
+// Decodes rows and undoes the Hadamard rotation. Gives zeros for slots outside the cache.
 void gather_tokens(FloatType type, const TokenParams& params, const TokenArrays& arrays);
 
 // `scales` are four arrays [sequences, heads]: quant of k and of v, then dequant of k and of v.

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "metal/params.h"
+#include "metal/shared/params.h"
 
 namespace mlx_paged::cpu {
 

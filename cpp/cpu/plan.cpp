@@ -36,7 +36,7 @@ bool is_valid(
     const AttentionParams& params, const AttentionArrays& arrays, int index, Sequence sequence) {
   const BatchParams& batch = params.batch;
   if (sequence.length < 0 || sequence.length > batch.capacity ||
-      (arrays.tree_mask && sequence.num_queries > params.tree_width)) {
+      (arrays.options.tree_mask && sequence.num_queries > params.tree_width)) {
     return false;
   }
   const Range keys = visible_keys(sequence, {0, sequence.num_queries}, batch.causal, batch.window);

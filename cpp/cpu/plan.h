@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
-#include "metal/sequence.h"
+#include "metal/shared/sequence.h"
 
 namespace mlx_paged::cpu {
 

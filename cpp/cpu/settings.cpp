@@ -71,11 +71,11 @@ class Settings {
 
  private:
   const Isa& read_isa(const char* name) {
-    const std::string_view wish = variable(name);
+    const std::string_view requested = variable(name);
     const std::vector<const Isa*> isas = supported_isas();
     std::string choices;
     for (const Isa* candidate : isas) {
-      if (wish.empty() || wish == candidate->name) {
+      if (requested.empty() || requested == candidate->name) {
         return *candidate;
       }
       choices += (choices.empty() ? "" : ", ") + std::string(candidate->name);
@@ -85,11 +85,11 @@ class Settings {
   }
 
   int read_threads(const char* name) {
-    const std::string_view wish = variable(name);
-    if (!wish.empty()) {
+    const std::string_view requested = variable(name);
+    if (!requested.empty()) {
       int count = 0;
-      const char* end = wish.data() + wish.size();
-      if (std::from_chars(wish.data(), end, count).ptr == end && count >= 1 &&
+      const char* end = requested.data() + requested.size();
+      if (std::from_chars(requested.data(), end, count).ptr == end && count >= 1 &&
           count <= kMaxThreads) {
         return count;
       }

@@ -1,6 +1,6 @@
 #include "gpu/features.h"
 #include "gpu/reduce.h"
-#include "metal/scratch.h"
+#include "metal/shared/scratch.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -18,16 +18,16 @@ Kernel attention_kernel(
   const int block_size = arrays.block_tables && (size == 8 || size == 16 || size == 32) ? size : 0;
   FunctionConstants constants = attention_features(params, arrays);
   constants.insert(
-      constants.end(), {{kUsePartitioning, layout.params.work.max_merges > 0},
-                        {kUseWorkList, bool(layout.has_list)},
-                        {kSequencesPerLane, layout.sequences_per_lane()},
-                        {kUseSinks, arrays.sinks.has_value()},
-                        {kUseLse, has_lse},
-                        {kValueLoadBytes, load_bytes(arrays.v_cache, params.v)},
-                        {kUseValueQuads, has_value_quads(arrays, params)},
-                        {kUseValueScales, arrays.v_scales.has_value()}});
+      constants.end(), {{constant::use_partitioning, layout.params.work.max_merges > 0},
+                        {constant::use_work_list, bool(layout.has_list)},
+                        {constant::sequences_per_lane, layout.sequences_per_lane()},
+                        {constant::use_sinks, arrays.options.sinks.has_value()},
+                        {constant::use_lse, has_lse},
+                        {constant::value_load_bytes, load_bytes(arrays.v_cache, params.v)},
+                        {constant::use_value_quads, has_value_quads(arrays, params)},
+                        {constant::use_value_scales, arrays.v_scales.has_value()}});
   return {
-      "attention.h",
+      "attention/attention.h",
       "paged_attention",
       {type,
        {"hs", params.head_dim},
@@ -85,7 +85,7 @@ void attend(
     items = follows_plan ? *arrays.plan_items : queue.scratch(layout.list_shape(), mx::int32);
     if (!follows_plan) {
       fill_plan(
-          queue, layout, arrays.context_lens, arrays.cu_seqlens_q, arrays.split_wishes, *items);
+          queue, layout, arrays.context_lens, arrays.cu_seqlens_q, arrays.requested_splits, *items);
     }
   }
   const TiledAttentionParams tiled{params, work};
@@ -103,16 +103,16 @@ void attend(
           .read(arrays.context_lens)
           .read(arrays.block_tables)
           .read(arrays.cu_seqlens_q)
-          .read(arrays.alibi_slopes)
-          .read(arrays.sinks)
-          .read(arrays.tree_mask)
+          .read(arrays.options.alibi_slopes)
+          .read(arrays.options.sinks)
+          .read(arrays.options.tree_mask)
           .read(items)
           .write(out)
           .write(lse)
           .write(scratch)
           .cache(arrays.k_scales, cache_access)
           .cache(arrays.v_scales, cache_access)
-          .read(arrays.cache_indirection),
+          .read(arrays.options.cache_indirection),
       int64_t(work.max_items) * batch.num_kv_heads);
 
   if (scratch) {
@@ -126,7 +126,7 @@ void count_splits(
     const std::vector<mx::array>& lengths,
     const mx::array& splits) {
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
-    return simple_kernel("split_counts.h", "prepare_varlen_num_blocks", threads, {});
+    return simple_kernel("plan/split_counts.h", "prepare_varlen_num_blocks", threads, {});
   });
   Buffers buffers;
   for (const mx::array& length : lengths) {

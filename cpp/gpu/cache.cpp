@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "gpu/operations.h"
-#include "metal/sequence.h"
+#include "metal/shared/sequence.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -20,15 +20,15 @@ void launch_over_heads(
     Buffers& buffers) {
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
-        "tokens.h", function, threads,
-        {{kUseBlockTable, arrays.block_tables.has_value()},
-         {kUseKeyScales, arrays.k_scales.has_value()},
-         {kUseValueScales, arrays.v_scales.has_value()},
-         {kUseQueries, arrays.q.has_value()},
-         {kUseKeys, arrays.k.has_value()},
-         {kUseValues, arrays.v.has_value()},
-         {kUsePlaces, arrays.places.has_value()},
-         {kUseRopeFreqs, arrays.rope_freqs.has_value()}},
+        "write/tokens.h", function, threads,
+        {{constant::use_block_table, arrays.block_tables.has_value()},
+         {constant::use_key_scales, arrays.k_scales.has_value()},
+         {constant::use_value_scales, arrays.v_scales.has_value()},
+         {constant::use_queries, arrays.q.has_value()},
+         {constant::use_keys, arrays.k.has_value()},
+         {constant::use_values, arrays.v.has_value()},
+         {constant::use_places, arrays.places.has_value()},
+         {constant::use_rope_freqs, arrays.rope_freqs.has_value()}},
         type, params.format);
   });
   const int heads = params.q.num_heads + params.k.num_heads + params.v.num_heads;
@@ -79,7 +79,7 @@ void write_int8_cache(
     const mx::array& v,
     const std::vector<mx::array>& results) {
   const Kernel kernel = queue.fit(kInt8CacheThreads, [&](int threads) {
-    return simple_kernel("int8_cache.h", "write_int8_cache_kv", threads, {}, k.dtype());
+    return simple_kernel("write/int8_cache.h", "write_int8_cache_kv", threads, {}, k.dtype());
   });
   queue.launch(
       kernel, params,
@@ -104,7 +104,8 @@ void copy_blocks(
     const mx::array& target) {
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
-        "copy.h", "copy_blocks", threads, {{kUseBlockIds, source_ids.has_value()}}, unit_bytes);
+        "write/copy.h", "copy_blocks", threads, {{constant::use_block_ids, source_ids.has_value()}},
+        unit_bytes);
   });
   const int64_t per_block = std::min(
       (params.block_units + kernel.threads - 1) / kernel.threads,

@@ -32,22 +32,22 @@ bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& param
   const int bytes = alignment(
       arrays.v_cache, {at.block_stride, at.head_stride, at.dim_stride, params.block_size});
   return at.slot_stride == 1 && bytes >= kKeysPerQuad * int(arrays.v_cache.itemsize()) &&
-         params.cyclic_window == 0 && !arrays.cache_indirection;
+         params.cyclic_window == 0 && !arrays.options.cache_indirection;
 }
 
 FunctionConstants attention_features(const AttentionParams& params, const AttentionArrays& arrays) {
   return {
-      {kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
-      {kUseAlibi, arrays.alibi_slopes.has_value()},
-      {kUseSoftcap, params.softcap != 0},
-      {kUseTreeMask, arrays.tree_mask.has_value()},
-      {kUseBlockTable, arrays.block_tables.has_value()},
-      {kUseCyclicWindow, params.cyclic_window > 0},
-      {kUseBeams, arrays.cache_indirection.has_value()},
-      {kQueryLoadBytes, load_bytes(arrays.q, params.q)},
-      {kKeyPack, params.k.pack},
-      {kKeyLoadBytes, load_bytes(arrays.k_cache, params.k)},
-      {kUseKeyScales, arrays.k_scales.has_value()}};
+      {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
+      {constant::use_alibi, arrays.options.alibi_slopes.has_value()},
+      {constant::use_softcap, params.score.softcap != 0},
+      {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
+      {constant::use_block_table, arrays.block_tables.has_value()},
+      {constant::use_cyclic_window, params.cyclic_window > 0},
+      {constant::use_beams, arrays.options.cache_indirection.has_value()},
+      {constant::query_load_bytes, load_bytes(arrays.q, params.q)},
+      {constant::key_pack, params.k.pack},
+      {constant::key_load_bytes, load_bytes(arrays.k_cache, params.k)},
+      {constant::use_key_scales, arrays.k_scales.has_value()}};
 }
 
 } // namespace mlx_paged::gpu

@@ -19,8 +19,16 @@ namespace mx = mlx::core;
 
 namespace mlx_paged::gpu {
 
+// The build writes one into constant_ids.h for each function constant that metal/ declares.
+template <typename T>
+struct ConstantId {
+  int index;
+};
+
 struct FunctionConstant {
   FunctionConstant() = default;
+  template <typename T>
+  FunctionConstant(ConstantId<T> id, T value) : FunctionConstant(id.index, value) {}
   FunctionConstant(int index, bool value) : index(index), value(value), is_bool(true) {}
   FunctionConstant(int index, int value) : index(index), value(value), is_bool(false) {}
 

@@ -2,10 +2,15 @@
 
 #pragma once
 
+#include "array_options.h"
 #include "gpu/plan.h"
 #include "gpu/queue.h"
 
 namespace mlx_paged::gpu {
+
+template <typename>
+using OptionalArray = std::optional<mx::array>;
+using ArrayOptions = ArrayOptionsOf<OptionalArray>;
 
 struct AttentionArrays {
   mx::array q;
@@ -16,12 +21,18 @@ struct AttentionArrays {
   std::optional<mx::array> v_scales;
   std::optional<mx::array> block_tables;
   std::optional<mx::array> cu_seqlens_q;
-  std::optional<mx::array> alibi_slopes;
-  std::optional<mx::array> sinks;
-  std::optional<mx::array> tree_mask;
-  std::optional<mx::array> cache_indirection;
-  std::optional<mx::array> split_wishes;
+  std::optional<mx::array> requested_splits;
   std::optional<mx::array> plan_items;
+  ArrayOptions options;
+
+  static void for_each_optional(auto& in, auto visit) {
+    for (auto* member :
+         {&in.k_scales, &in.v_scales, &in.block_tables, &in.cu_seqlens_q, &in.requested_splits,
+          &in.plan_items}) {
+      visit(*member);
+    }
+    for_each_array_option([&](const char*, auto& option) { visit(option); }, in.options);
+  }
 };
 
 // `plan` describes `arrays.plan_items`. It is planned anew where it does not fit the kernel.
@@ -70,6 +81,14 @@ struct TokenArrays {
   std::optional<mx::array> v_cache;
   std::optional<mx::array> k_scales;
   std::optional<mx::array> v_scales;
+
+  static void for_each_optional(auto& in, auto visit) {
+    for (auto* member :
+         {&in.q, &in.k, &in.v, &in.places, &in.block_tables, &in.rope_freqs, &in.k_cache,
+          &in.v_cache, &in.k_scales, &in.v_scales}) {
+      visit(*member);
+    }
+  }
 };
 
 void store_tokens(

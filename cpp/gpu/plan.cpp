@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "metal/sequence.h"
+#include "metal/shared/sequence.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -14,13 +14,14 @@ namespace {
 constexpr int kMaxSplits = 256;
 // Up to this many units of keys, the reduce would take longer than splitting saves.
 constexpr int kUnsplitUnits = 4;
-// Of a fair share, for the last items. Scratch and merging grow with the rows, so those get fewer.
-constexpr float kLeastShare = 1.0f / 8;
-constexpr float kLeastShareOfManyRows = 1.0f / 2;
-// A thread's sequences take turns, so more threads plan a large batch sooner.
+// The smallest of the last parts, as a fraction of an even one. Scratch and merging grow with a
+// tile's rows, so tiles of many rows are cut less finely.
+constexpr float kMinTailFraction = 1.0f / 8;
+constexpr float kMinTailFractionOfManyRows = 1.0f / 2;
+// A thread plans its sequences one by one, so more threads plan a large batch sooner.
 constexpr int kPlannerThreads = 256;
-// Wishes are clamped to this much scratch.
-constexpr int64_t kWishScratchBytes = 64 << 20;
+// Requested splits are clamped to this much scratch.
+constexpr int64_t kMaxRequestedScratchBytes = 64 << 20;
 
 int64_t max_tiles(const BatchParams& batch, bool has_cu_seqlens, int tile_rows) {
   if (!has_cu_seqlens) {
@@ -67,19 +68,22 @@ PlanLayout lay_out_plan(
   work.keys_per_unit = splitting.in_partitions ? kPartitionSize : tiles.keys_per_unit;
   int64_t max_splits = ceil_div(int(longest), work.keys_per_unit);
   int64_t max_extra_items = std::numeric_limits<int>::max();
-  if (splitting.wish > 0 || splitting.per_sequence) {
+  if (splitting.requested > 0 || splitting.per_sequence) {
     const int64_t bytes_per_split =
         num_tiles * batch.num_kv_heads * work.scratch_rows * value_dim * sizeof(float);
     max_splits = std::min<int64_t>(
-        {max_splits, splitting.per_sequence ? kMaxSplits : std::min(splitting.wish, kMaxSplits),
-         kWishScratchBytes / std::max<int64_t>(bytes_per_split, 1)});
+        {max_splits,
+         splitting.per_sequence ? kMaxSplits : std::min(splitting.requested, kMaxSplits),
+         kMaxRequestedScratchBytes / std::max<int64_t>(bytes_per_split, 1)});
   } else if (!splitting.in_partitions) {
     work.items_at_once = float(cores * tiles.resident) / float(batch.num_kv_heads);
-    work.least_share = batch.num_sequences == 1           ? 1
-                       : work.scratch_rows <= kReduceRows ? kLeastShare
-                                                          : kLeastShareOfManyRows;
-    // Each extra item stands for a whole share. Those of the work left add up to a logarithm.
-    max_extra_items = int64_t(work.items_at_once * (1 - std::log(work.least_share)));
+    work.min_tail_fraction = batch.num_sequences == 1           ? 1
+                             : work.scratch_rows <= kReduceRows ? kMinTailFraction
+                                                                : kMinTailFractionOfManyRows;
+    // Even parts number at most `items_at_once`. A later part is 1 / items_at_once of the work that
+    // is left, so that work shrinks exponentially, and reaches the fraction f of the batch after
+    // items_at_once * ln(1 / f) more parts.
+    max_extra_items = int64_t(work.items_at_once * (1 - std::log(work.min_tail_fraction)));
     max_splits = max_splits <= kUnsplitUnits
                      ? 1
                      : std::min<int64_t>({max_splits, kMaxSplits, int64_t(work.items_at_once) + 1});
@@ -108,20 +112,21 @@ void fill_plan(
     const PlanLayout& layout,
     const mx::array& context_lens,
     const std::optional<mx::array>& cu_seqlens_q,
-    const std::optional<mx::array>& split_wishes,
+    const std::optional<mx::array>& requested_splits,
     const mx::array& items) {
   PlanParams params = layout.params;
   params.batch.lens_stride = int(context_lens.strides(0));
   params.batch.offsets_stride = cu_seqlens_q ? int(cu_seqlens_q->strides(0)) : 0;
-  params.wishes_stride = split_wishes ? int(split_wishes->strides(0)) : 0;
+  params.requests_stride = requested_splits ? int(requested_splits->strides(0)) : 0;
   const Kernel kernel = queue.fit(kPlannerThreads, [&](int threads) {
     return simple_kernel(
-        "planner.h", "plan_attention", threads,
-        {{kUseCuSeqlens, cu_seqlens_q.has_value()}, {kUseSplitWishes, split_wishes.has_value()}});
+        "plan/planner.h", "plan_attention", threads,
+        {{constant::use_cu_seqlens, cu_seqlens_q.has_value()},
+         {constant::use_requested_splits, requested_splits.has_value()}});
   });
   queue.launch(
       kernel, params,
-      Buffers().read(context_lens).read(cu_seqlens_q).read(split_wishes).write(items), 1);
+      Buffers().read(context_lens).read(cu_seqlens_q).read(requested_splits).write(items), 1);
 }
 
 } // namespace mlx_paged::gpu

@@ -12,8 +12,8 @@ inline constexpr int kPartitionSize = 512;
 
 // How the caller wants contexts split. By default the planner decides.
 struct Splitting {
-  int wish = 0;              // parts per sequence, if not 0
-  bool per_sequence = false; // the wishes are an array
+  int requested = 0;         // parts per sequence, if not 0
+  bool per_sequence = false; // the requests are an array
   bool in_partitions = false;
 };
 
@@ -56,7 +56,7 @@ void fill_plan(
     const PlanLayout& layout,
     const mx::array& context_lens,
     const std::optional<mx::array>& cu_seqlens_q,
-    const std::optional<mx::array>& split_wishes,
+    const std::optional<mx::array>& requested_splits,
     const mx::array& items);
 
 } // namespace mlx_paged::gpu

@@ -5,14 +5,14 @@
 #include <optional>
 #include <stdexcept>
 
+#include "constant_ids.h"
 #include "gpu/launch.h"
-#include "metal/params.h"
+#include "metal/shared/params.h"
 
 namespace mlx_paged::gpu {
 
 // For kernels whose speed does not hang on it.
 inline constexpr int kDefaultThreads = 128;
-inline constexpr int kSimdSize = 32;
 
 // A kernel whose template takes the thread count, after any other arguments.
 template <typename... Variant>

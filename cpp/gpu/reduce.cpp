@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "metal/sequence.h"
+#include "metal/shared/sequence.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -16,7 +16,7 @@ constexpr int kFewestPartGroups = 4;
 // So that the parts are one batch of loads.
 int count_part_groups(int parts) {
   const int groups = int(std::bit_ceil<unsigned>(ceil_div(parts, kPartsPerBatch)));
-  return std::clamp(groups, kFewestPartGroups, kSimdSize);
+  return std::clamp<int>(groups, kFewestPartGroups, kSimdSize);
 }
 
 } // namespace
@@ -35,24 +35,24 @@ void reduce(
   const int groups = count_part_groups(usual_parts);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return Kernel{
-        "reduce.h",
+        "attention/reduce.h",
         "paged_attention_v2_reduce",
         {out.dtype(), {"hs", value_dim}, {"nt", threads}, {"nsl32_ps", partition_size}},
-        {{kUseWorkList, items.has_value()},
-         {kPartGroups, groups},
-         {kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
-         {kUseSinks, arrays.sinks.has_value()},
-         {kUseLse, lse.has_value()}},
+        {{constant::use_work_list, items.has_value()},
+         {constant::part_groups, groups},
+         {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
+         {constant::use_sinks, arrays.options.sinks.has_value()},
+         {constant::use_lse, lse.has_value()}},
         threads};
   });
   const int rows =
       params.attention.batch.num_kv_heads * std::min<int>(params.work.scratch_rows, kReduceRows);
-  const int stretches = ceil_div(value_dim, kSimdSize / groups * kDimsPerLane);
-  const int per_merge = ceil_div(rows * stretches, kernel.threads / kSimdSize);
+  const int chunks = ceil_div(value_dim, merged_dims_per_simdgroup(groups));
+  const int per_merge = ceil_div(rows * chunks, kernel.threads / kSimdSize);
   const int merges_at_once = std::max(queue.device_info().cores * kReducesPerCore / per_merge, 1);
   queue.launch(
       kernel, params,
-      Buffers().read(items).ordered_read(scratch).read(arrays.sinks).write(out).write(lse),
+      Buffers().read(items).ordered_read(scratch).read(arrays.options.sinks).write(out).write(lse),
       per_merge, std::min(params.work.max_merges, merges_at_once));
 }
 
@@ -64,8 +64,8 @@ void merge_states(
     const mx::array& lse) {
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
-        "merge.h", "merge_attention_states", threads, {{kPartGroups, kFewestPartGroups}},
-        out.dtype());
+        "attention/merge.h", "merge_attention_states", threads,
+        {{constant::part_groups, kFewestPartGroups}}, out.dtype());
   });
   queue.launch(
       kernel, params,

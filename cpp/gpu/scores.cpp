@@ -1,5 +1,5 @@
 #include "gpu/features.h"
-#include "metal/sequence.h"
+#include "metal/shared/sequence.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -13,12 +13,12 @@ mx::array check_sequences(
   const mx::array sequences = queue.scratch({count, sizeof(Sequence) / sizeof(int)}, mx::int32);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
-        "scores.h", "check_sequences", threads,
-        {{kUseCuSeqlens, arrays.cu_seqlens_q.has_value()},
-         {kUseTreeMask, arrays.tree_mask.has_value()},
-         {kUseBlockTable, arrays.block_tables.has_value()},
-         {kUseCyclicWindow, false},
-         {kUseBeams, arrays.cache_indirection.has_value()}});
+        "attention/scores.h", "check_sequences", threads,
+        {{constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
+         {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
+         {constant::use_block_table, arrays.block_tables.has_value()},
+         {constant::use_cyclic_window, false},
+         {constant::use_beams, arrays.options.cache_indirection.has_value()}});
   });
   queue.launch(
       kernel, params,
@@ -26,7 +26,7 @@ mx::array check_sequences(
           .read(arrays.context_lens)
           .read(arrays.block_tables)
           .read(arrays.cu_seqlens_q)
-          .read(arrays.cache_indirection)
+          .read(arrays.options.cache_indirection)
           .write(sequences),
       count);
   return sequences;
@@ -48,14 +48,13 @@ void sum_masses(
   const int steps =
       held_key_steps(queue.device_info().vendor, int(arrays.q.itemsize()), attention.head_dim);
   FunctionConstants constants = attention_features(attention, arrays);
-  constants.emplace_back(kUseValueScales, false);
+  constants.emplace_back(constant::use_value_scales, false);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
-        "scores.h", "paged_attention_scores", threads, constants, arrays.q.dtype(),
+        "attention/scores.h", "paged_attention_scores", threads, constants, arrays.q.dtype(),
         attention.head_dim, steps, attention.format);
   });
-  const int64_t stretches =
-      ceil_div(params.width, kernel.threads / kSimdSize * steps * kKeysPerStep);
+  const int64_t chunks = ceil_div(params.width, kernel.threads / kSimdSize * steps * kKeysPerStep);
   const bool splits_heads = batch.num_queries / batch.num_sequences >= kQueriesPerHeadSplit;
   queue.launch(
       kernel, params,
@@ -65,12 +64,12 @@ void sum_masses(
           .read(lse)
           .read(sequences)
           .read(arrays.block_tables)
-          .read(arrays.alibi_slopes)
-          .read(arrays.tree_mask)
+          .read(arrays.options.alibi_slopes)
+          .read(arrays.options.tree_mask)
           .cache(arrays.k_scales, cache_access)
-          .read(arrays.cache_indirection)
+          .read(arrays.options.cache_indirection)
           .write(masses),
-      stretches * batch.num_sequences * batch.num_kv_heads, splits_heads ? batch.group : 1);
+      chunks * batch.num_sequences * batch.num_kv_heads, splits_heads ? batch.group : 1);
 }
 
 } // namespace mlx_paged::gpu

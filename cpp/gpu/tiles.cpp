@@ -1,10 +1,9 @@
 #include "gpu/tiles.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "environment.h"
-#include "metal/params.h"
+#include "metal/shared/params.h"
 
 namespace mlx_paged::gpu {
 namespace {
@@ -24,27 +23,6 @@ constexpr Limits kNvidia = {
     {.fma_rows = 0, .simdgroups = 4, .keys_per_unit = 128}, 128, 128, 2048, 128};
 static_assert(std::max(kApple.most_unlisted, kNvidia.most_unlisted) <= kMaxUnlistedSequences);
 
-constexpr int kUntuned = -1;
-std::atomic<int> tuned_fma_rows = kUntuned;
-std::atomic<int> tuned_simdgroups = kUntuned;
-std::atomic<int> tuned_keys_per_unit = kUntuned;
-
-int tuned_or(int choice, int otherwise) {
-  return choice == kUntuned ? otherwise : choice;
-}
-
-void expect_one_of(const char* name, std::optional<int> value, std::initializer_list<int> allowed) {
-  if (value && std::find(allowed.begin(), allowed.end(), *value) == allowed.end()) {
-    std::string list;
-    for (const int choice : allowed) {
-      list += (list.empty() ? "" : ", ") + std::to_string(choice);
-    }
-    throw std::invalid_argument(
-        "[mlx_paged] " + std::string(name) + " must be one of " + list + ", but is " +
-        std::to_string(*value) + ".");
-  }
-}
-
 const Limits& limits_for(Vendor vendor) {
   const std::string_view name = environment::text("MLX_PAGED_TILES");
   if (name.empty()) {
@@ -56,26 +34,10 @@ const Limits& limits_for(Vendor vendor) {
   return name == "apple" ? kApple : kNvidia;
 }
 
-Tuning tuned(const Tuning& defaults) {
-  return {
-      tuned_or(tuned_fma_rows, defaults.fma_rows), tuned_or(tuned_simdgroups, defaults.simdgroups),
-      tuned_or(tuned_keys_per_unit, defaults.keys_per_unit)};
-}
-
 } // namespace
 
 Tuning tuning_for(Vendor vendor) {
   return tuned(limits_for(vendor).defaults);
-}
-
-void set_tuning(
-    std::optional<int> fma_rows, std::optional<int> simdgroups, std::optional<int> keys_per_unit) {
-  expect_one_of("fma_rows", fma_rows, {0, 1, 2});
-  expect_one_of("simdgroups", simdgroups, {2, 4, 8});
-  expect_one_of("tokens_per_split", keys_per_unit, {64, 128, 256, 512, 1024});
-  tuned_fma_rows = fma_rows.value_or(kUntuned);
-  tuned_simdgroups = simdgroups.value_or(kUntuned);
-  tuned_keys_per_unit = keys_per_unit.value_or(kUntuned);
 }
 
 Tiles choose_tiles(

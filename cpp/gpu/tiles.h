@@ -2,24 +2,12 @@
 
 #pragma once
 
-#include <optional>
-
 #include "gpu/launch.h"
+#include "gpu/tuning.h"
 
 namespace mlx_paged::gpu {
 
-// The choices that `mlx-paged tune` can make for a device.
-struct Tuning {
-  int fma_rows;      // a decode with at most this many rows per KV head uses no matrix units
-  int simdgroups;    // per threadgroup of a decode
-  int keys_per_unit; // the planner's grain
-};
-
 Tuning tuning_for(Vendor vendor);
-
-// For the whole process. An absent choice is the vendor's default. Throws for one out of range.
-void set_tuning(
-    std::optional<int> fma_rows, std::optional<int> simdgroups, std::optional<int> keys_per_unit);
 
 struct Tiles {
   int simdgroups;    // per threadgroup

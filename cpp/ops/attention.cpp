@@ -20,7 +20,7 @@ class PagedAttention final : public Operation {
     if (returns_lse_) {
       outputs.push_back({lse_shape(q), mx::float32});
     }
-    settings_.hand_on(inputs, outputs);
+    settings_.return_caches(inputs, outputs);
     return outputs;
   }
 
@@ -49,15 +49,15 @@ class PagedAttention final : public Operation {
 
 } // namespace
 
-void turn_queries(const Call& call, Batch& batch, const Storage& storage) {
-  if (storage.turns()) {
-    batch.q = store_tokens({.q = batch.q}, {.turns = true}, call.stream())[0];
+void hadamard_rotate_queries(const Call& call, Batch& batch, const Storage& storage) {
+  if (storage.hadamard()) {
+    batch.q = store_tokens({.q = batch.q}, {.hadamard = true}, call.stream())[0];
   }
 }
 
 Arrays paged_attention(const Call& call, Attention& attention, bool returns_lse) {
   const Storage storage = check_attention(call, attention);
-  turn_queries(call, attention.batch, storage);
+  hadamard_rotate_queries(call, attention.batch, storage);
   Arrays inputs;
   const AttentionSettings settings = pack_attention(attention, storage, inputs);
   return Operation::apply(

@@ -1,30 +1,10 @@
 #pragma once
 
-#include <variant>
-
 #include "ops/batch.h"
-#include "ops/plan.h"
+#include "ops/options.h"
 #include "ops/storage.h"
 
 namespace mlx_paged {
-
-using NumSplits = std::variant<std::monostate, int, mx::array>;
-
-struct AttentionOptions {
-  std::optional<float> scale;
-  bool causal = true;
-  std::optional<int> window;
-  std::optional<int> cyclic_window;
-  std::optional<float> softcap;
-  std::optional<mx::array> alibi_slopes;
-  std::optional<mx::array> sinks;
-  std::optional<mx::array> tree_mask;
-  std::optional<mx::array> cache_indirection;
-  NumSplits num_splits;
-  std::optional<Plan> plan;
-  bool in_partitions = false; // of 512 tokens, as in vLLM's v2
-  bool is_step = false;       // each sequence has just stored its last token
-};
 
 // A call of attention. Its checks bring the arrays, in place, to the types that kernels take.
 struct Attention {
@@ -39,10 +19,10 @@ void check_attention_shapes(
 
 Storage check_attention(const Call& call, Attention& attention);
 
-// Against turned keys, q must be turned.
-void turn_queries(const Call& call, Batch& batch, const Storage& storage);
+// Where the stored keys have had the Hadamard rotation, q needs it too.
+void hadamard_rotate_queries(const Call& call, Batch& batch, const Storage& storage);
 
-// Returns out, then lse if `returns_lse`, then a pool's arrays handed on.
+// Returns out, then lse if `returns_lse`, then a pool's arrays anew.
 std::vector<mx::array> paged_attention(const Call& call, Attention& attention, bool returns_lse);
 
 // Returns out and lse.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 
 #include "mlx/ops.h"
 #include "ops/attention.h"
@@ -17,18 +16,7 @@ void check_per_head(
   }
 }
 
-void check_score_rules(const Call& call, AttentionOptions& options, const mx::array& q) {
-  if (options.scale && !std::isfinite(*options.scale)) {
-    call.fail("scale must be finite, but is ", *options.scale);
-  }
-  if (options.softcap && !(std::isfinite(*options.softcap) && *options.softcap >= 0)) {
-    call.fail("softcap must be finite and not negative, but is ", *options.softcap);
-  }
-  check_per_head(call, "alibi_slopes", options.alibi_slopes, q);
-  check_per_head(call, "sinks", options.sinks, q);
-}
-
-void check_masks(const Call& call, AttentionOptions& options, const mx::array& q) {
+void check_windows(const Call& call, ScalarOptions& options) {
   if (options.window && !options.causal) {
     call.fail("window needs causal=True, but window is ", *options.window, " and causal is False");
   }
@@ -37,7 +25,10 @@ void check_masks(const Call& call, AttentionOptions& options, const mx::array& q
     options.window =
         std::min(options.window.value_or(*options.cyclic_window), *options.cyclic_window);
   }
-  if (const auto& mask = options.tree_mask) {
+}
+
+void check_tree_mask(const Call& call, const std::optional<mx::array>& mask, const mx::array& q) {
+  if (mask) {
     call.expect_rank("tree_mask", *mask, 2, "[T, >= longest query]");
     if (mask->dtype() != mx::bool_) {
       call.fail("tree_mask must be bool, but is ", mask->dtype());
@@ -78,7 +69,7 @@ void check_splitting(const Call& call, AttentionOptions& options, const Batch& b
       call.fail("plan fixes the splits, so num_splits must be None");
     }
     check_plan(
-        call, *options.plan, batch_params(batch, options.causal, options.window),
+        call, *options.plan, batch_params(batch, options.scalars.causal, options.scalars.window),
         batch.cu_seqlens_q.has_value());
   }
 }
@@ -87,14 +78,16 @@ void check_splitting(const Call& call, AttentionOptions& options, const Batch& b
 
 void check_attention_shapes(
     const Call& call, Batch& batch, const mx::array* v_cache, AttentionOptions& options) {
-  check_batch(call, batch, options.window);
+  check_batch(call, batch, options.scalars.window);
   if (v_cache) {
     check_head_size(
         call, "v_cache", *v_cache, check_value_cache(call, batch.k_cache, *v_cache).head_dim);
   }
-  check_score_rules(call, options, batch.q);
-  check_masks(call, options, batch.q);
-  check_beams(call, options.cache_indirection, batch.context_lens);
+  check_windows(call, options.scalars);
+  check_per_head(call, "alibi_slopes", options.arrays.alibi_slopes, batch.q);
+  check_per_head(call, "sinks", options.arrays.sinks, batch.q);
+  check_tree_mask(call, options.arrays.tree_mask, batch.q);
+  check_beams(call, options.arrays.cache_indirection, batch.context_lens);
   check_splitting(call, options, batch);
 }
 

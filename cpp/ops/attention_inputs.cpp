@@ -5,8 +5,7 @@
 namespace mlx_paged {
 namespace {
 
-BeamParams beam_params(
-    const std::optional<mx::array>& indirection, const AttentionSettings& settings) {
+BeamParams beam_params(const std::optional<mx::array>& indirection, const ScalarOptions& options) {
   if (!indirection) {
     return {};
   }
@@ -16,9 +15,8 @@ BeamParams beam_params(
       .token_stride = short_stride(indirection, 2),
       .beams = indirection->shape(1),
       .width = indirection->shape(2),
-      .by_cyclic_index =
-          settings.cyclic_window > 0 && indirection->shape(2) == settings.cyclic_window,
-      .owns_last = settings.is_step};
+      .by_cyclic_index = indirection->shape(2) == options.cyclic_window,
+      .owns_last = options.is_step};
 }
 
 } // namespace
@@ -27,10 +25,10 @@ AttentionSettings pack_attention(
     const Attention& attention, const Storage& storage, Arrays& inputs) {
   const Batch& batch = attention.batch;
   const AttentionOptions& options = attention.options;
-  const int* wish = std::get_if<int>(&options.num_splits);
-  const mx::array* wishes = std::get_if<mx::array>(&options.num_splits);
-  const gpu::Splitting splitting =
-      splitting_with_override({wish ? *wish : 0, wishes != nullptr, options.in_partitions});
+  const int* requested = std::get_if<int>(&options.num_splits);
+  const mx::array* requests = std::get_if<mx::array>(&options.num_splits);
+  const gpu::Splitting splitting = splitting_with_override(
+      {requested ? *requested : 0, requests != nullptr, options.in_partitions});
   // A plan made on the CPU holds no tiles.
   const bool has_plan = options.plan && options.plan->layout.row_tiles > 0;
 
@@ -43,29 +41,21 @@ AttentionSettings pack_attention(
       .v_scales = storage.v.scales,
       .block_tables = batch.block_tables,
       .cu_seqlens_q = batch.cu_seqlens_q,
-      .alibi_slopes = options.alibi_slopes,
-      .sinks = options.sinks,
-      .tree_mask = options.tree_mask,
-      .cache_indirection = options.cache_indirection,
-      .split_wishes = splitting.per_sequence ? std::optional(*wishes) : std::nullopt,
-      .plan_items = has_plan ? std::optional(options.plan->items) : std::nullopt};
+      .requested_splits = splitting.per_sequence ? std::optional(*requests) : std::nullopt,
+      .plan_items = has_plan ? std::optional(options.plan->items) : std::nullopt,
+      .options = options.arrays};
   const auto required = {&arrays.q, &arrays.k_cache, &arrays.v_cache, &arrays.context_lens};
-  inputs.reserve(required.size() + OtherAttentionInputs::kCount);
+  inputs.reserve(OptionalInputs::kMaxCount);
   for (const mx::array* array : required) {
     inputs.push_back(*array);
   }
   return {
-      .present = OtherAttentionInputs(arrays, inputs),
-      .scale = options.scale,
-      .softcap = options.softcap.value_or(0),
-      .causal = options.causal,
-      .window = options.window,
-      .cyclic_window = options.cyclic_window.value_or(0),
-      .is_step = options.is_step,
+      .present = OptionalInputs(arrays, inputs),
+      .options = options.scalars,
       .format = storage.format,
       .k_scale = storage.k.scale,
       .v_scale = storage.v.scale,
-      .hands_on = storage.pooled,
+      .returns_caches = storage.pooled,
       .splitting = splitting,
       .plan = has_plan ? std::optional(options.plan->layout) : std::nullopt};
 }
@@ -76,8 +66,8 @@ AttentionArrays AttentionSettings::unpack(const Arrays& inputs) const {
   return in;
 }
 
-void AttentionSettings::hand_on(const Arrays& inputs, Outputs& outputs) const {
-  if (hands_on) {
+void AttentionSettings::return_caches(const Arrays& inputs, Outputs& outputs) const {
+  if (returns_caches) {
     outputs.push_back(alias(inputs, 1));
     outputs.push_back(alias(inputs, 2));
     if (format != kPlain) {
@@ -88,13 +78,9 @@ void AttentionSettings::hand_on(const Arrays& inputs, Outputs& outputs) const {
 }
 
 void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values) {
-  AttentionOptions options{
-      .alibi_slopes = in.alibi_slopes,
-      .sinks = in.sinks,
-      .tree_mask = in.tree_mask,
-      .cache_indirection = in.cache_indirection};
-  if (in.split_wishes) {
-    options.num_splits = *in.split_wishes;
+  AttentionOptions options{.arrays = in.options};
+  if (in.requested_splits) {
+    options.num_splits = *in.requested_splits;
   }
   Batch batch{in.q, in.k_cache, in.block_tables, in.context_lens, in.cu_seqlens_q};
   check_attention_shapes(call, batch, has_values ? &in.v_cache : nullptr, options);
@@ -104,8 +90,14 @@ void check_replayed_attention(const Call& call, const AttentionArrays& in, bool 
 
 AttentionParams attention_params(const AttentionArrays& in, const AttentionSettings& settings) {
   const CacheShape cache = cache_shape(in.k_cache);
-  BatchParams batch = batch_params(in, settings.causal, settings.window);
-  batch.capacity = capacity_of(cache, in.block_tables, settings.cyclic_window);
+  const ScalarOptions& options = settings.options;
+  const int cyclic_window = options.cyclic_window.value_or(0);
+  ScoreOptions score = options.score;
+  if (std::isnan(score.scale)) {
+    score.scale = float(1 / std::sqrt(double(cache.head_dim)));
+  }
+  BatchParams batch = batch_params(in, options.causal, options.window);
+  batch.capacity = capacity_of(cache, in.block_tables, cyclic_window);
   batch.lens_stride = short_stride(in.context_lens, 0);
   batch.offsets_stride = short_stride(in.cu_seqlens_q, 0);
   return {
@@ -114,39 +106,40 @@ AttentionParams attention_params(const AttentionArrays& in, const AttentionSetti
       .v = cache_layout(in.v_cache),
       .k_scale = scale_layout(in.k_scales, settings.k_scale),
       .v_scale = scale_layout(in.v_scales, settings.v_scale),
-      .beams = beam_params(in.cache_indirection, settings),
+      .beams = beam_params(in.options.cache_indirection, options),
       .table_row_stride = in.block_tables ? stride(*in.block_tables, 0) : 0,
-      .tree_row_stride = in.tree_mask ? stride(*in.tree_mask, 0) : 0,
+      .tree_row_stride = in.options.tree_mask ? stride(*in.options.tree_mask, 0) : 0,
       .batch = batch,
       .head_dim = cache.head_dim,
       .value_dim = in.v_cache.shape(3),
       .num_blocks = cache.blocks,
       .block_size = cache.block_size,
       .table_stride = short_stride(in.block_tables, 1),
-      .tree_stride = short_stride(in.tree_mask, 1),
-      .tree_width = in.tree_mask ? in.tree_mask->shape(1) : 0,
-      .slopes_stride = short_stride(in.alibi_slopes, 0),
-      .sinks_stride = short_stride(in.sinks, 0),
-      .scale = settings.scale.value_or(float(1 / std::sqrt(double(cache.head_dim)))),
-      .softcap = settings.softcap,
+      .tree_stride = short_stride(in.options.tree_mask, 1),
+      .tree_width = in.options.tree_mask ? in.options.tree_mask->shape(1) : 0,
+      .slopes_stride = short_stride(in.options.alibi_slopes, 0),
+      .sinks_stride = short_stride(in.options.sinks, 0),
+      .score = score,
       .format = settings.format,
-      .cyclic_window = settings.cyclic_window};
+      .cyclic_window = cyclic_window};
 }
 
 cpu::AttentionArrays cpu_pointers(const AttentionArrays& in) {
-  return {
+  cpu::AttentionArrays pointers{
       .q = in.q.data<void>(),
       .k_cache = in.k_cache.data<void>(),
       .v_cache = in.v_cache.data<void>(),
       .context_lens = in.context_lens.data<int32_t>(),
       .block_tables = data_or_null<int32_t>(in.block_tables),
       .cu_seqlens_q = data_or_null<int32_t>(in.cu_seqlens_q),
-      .alibi_slopes = data_or_null<float>(in.alibi_slopes),
-      .sinks = data_or_null<float>(in.sinks),
-      .tree_mask = data_or_null<bool>(in.tree_mask),
       .k_scales = data_or_null<float>(in.k_scales),
-      .v_scales = data_or_null<float>(in.v_scales),
-      .cache_indirection = data_or_null<int32_t>(in.cache_indirection)};
+      .v_scales = data_or_null<float>(in.v_scales)};
+  for_each_array_option(
+      []<typename T>(const char*, const T*& pointer, const std::optional<mx::array>& array) {
+        pointer = data_or_null<T>(array);
+      },
+      pointers.options, in.options);
+  return pointers;
 }
 
 void attend_on_gpu(

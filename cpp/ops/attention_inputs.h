@@ -10,43 +10,25 @@ namespace mlx_paged {
 
 using gpu::AttentionArrays;
 
-// These follow q, the caches and context_lens.
-using OtherAttentionInputs = OptionalInputs<
-    &AttentionArrays::k_scales,
-    &AttentionArrays::v_scales,
-    &AttentionArrays::block_tables,
-    &AttentionArrays::cu_seqlens_q,
-    &AttentionArrays::alibi_slopes,
-    &AttentionArrays::sinks,
-    &AttentionArrays::tree_mask,
-    &AttentionArrays::cache_indirection,
-    &AttentionArrays::split_wishes,
-    &AttentionArrays::plan_items>;
-
 // Holds nothing that depends on a shape, so that a shapeless compile can reuse it. A plan is used
 // only where it still fits.
 struct AttentionSettings {
-  OtherAttentionInputs present;
-  std::optional<float> scale;
-  float softcap;
-  bool causal;
-  std::optional<int> window;
-  int cyclic_window;
-  bool is_step;
+  OptionalInputs present; // they follow q, the caches and context_lens
+  ScalarOptions options;
   CacheFormat format;
   float k_scale;
   float v_scale;
-  bool hands_on;
+  bool returns_caches;
   gpu::Splitting splitting;
   std::optional<gpu::PlanLayout> plan;
 
   AttentionArrays unpack(const Arrays& inputs) const;
 
   // Appends a pool's arrays, for it to move on to.
-  void hand_on(const Arrays& inputs, Outputs& outputs) const;
+  void return_caches(const Arrays& inputs, Outputs& outputs) const;
 
   gpu::Access cache_access() const {
-    return hands_on ? gpu::Access::ordered_read : gpu::Access::read;
+    return returns_caches ? gpu::Access::ordered_read : gpu::Access::read;
   }
 };
 

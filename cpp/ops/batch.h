@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "metal/params.h"
+#include "metal/shared/params.h"
 #include "ops/checks.h"
 
 namespace mlx_paged {

@@ -30,7 +30,7 @@ std::vector<mx::array> write_tokens(
     const mx::array& slot_mapping,
     bool finds_scales);
 
-// Returns k and v, then the pool's arrays handed on.
+// Returns k and v, then the pool's arrays anew.
 std::vector<mx::array> gather(
     const Call& call, const CacheArguments& caches, const mx::array& slot_mapping, mx::Dtype type);
 

@@ -81,37 +81,37 @@ class Operation : public mx::Primitive {
   mx::SmallVector<std::optional<int>> alias_of_; // for each output; no replay changes it
 };
 
-// Moves a struct's optional arrays to a primitive's list of inputs, and back.
-template <auto... Members>
+// Moves a struct's optional arrays to a primitive's list of inputs, and back. The struct lists them
+// in its static `for_each_optional`.
 class OptionalInputs {
  public:
-  static constexpr size_t kCount = sizeof...(Members);
+  static constexpr size_t kMaxCount = 16;
 
   template <typename Struct>
   OptionalInputs(const Struct& from, Arrays& inputs) {
-    inputs.reserve(inputs.size() + kCount);
+    inputs.reserve(kMaxCount);
     size_t index = 0;
-    for (const std::optional<mx::array>* member : {&(from.*Members)...}) {
-      present_[index++] = member->has_value();
-      if (*member) {
-        inputs.push_back(**member);
+    Struct::for_each_optional(from, [&](const std::optional<mx::array>& member) {
+      present_.set(index++, member.has_value());
+      if (member) {
+        inputs.push_back(*member);
       }
-    }
+    });
   }
 
   // Leaves the absent ones as they are.
   template <typename Struct>
   void unpack(Arrays::const_iterator next, Struct& to) const {
     size_t index = 0;
-    for (std::optional<mx::array>* member : {&(to.*Members)...}) {
+    Struct::for_each_optional(to, [&](std::optional<mx::array>& member) {
       if (present_[index++]) {
-        member->emplace(*next++);
+        member.emplace(*next++);
       }
-    }
+    });
   }
 
  private:
-  std::bitset<kCount> present_;
+  std::bitset<kMaxCount> present_;
 };
 
 // Uninitialised memory for a CPU task, which must hold it.

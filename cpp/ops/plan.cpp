@@ -46,9 +46,9 @@ std::string describe(const BatchParams& batch, bool has_cu_seqlens) {
 
 } // namespace
 
-gpu::Splitting splitting_with_override(gpu::Splitting wish) {
+gpu::Splitting splitting_with_override(gpu::Splitting requested) {
   const std::optional<int> forced = environment::positive_integer("MLX_PAGED_NUM_SPLITS");
-  return forced ? gpu::Splitting{.wish = *forced} : wish;
+  return forced ? gpu::Splitting{.requested = *forced} : requested;
 }
 
 Plan plan_attention(

@@ -22,7 +22,7 @@ bool fits(const gpu::PlanLayout& layout, const BatchParams& batch, bool has_cu_s
 
 void check_plan(const Call& call, const Plan& plan, const BatchParams& batch, bool has_cu_seqlens);
 
-// The parts per sequence that MLX_PAGED_NUM_SPLITS asks for, or else `wish`.
-gpu::Splitting splitting_with_override(gpu::Splitting wish);
+// The parts per sequence that MLX_PAGED_NUM_SPLITS asks for, or else `requested`.
+gpu::Splitting splitting_with_override(gpu::Splitting requested);
 
 } // namespace mlx_paged

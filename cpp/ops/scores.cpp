@@ -32,7 +32,7 @@ class PagedAttentionScores final : public Operation {
     const int blocks = in.block_tables ? in.block_tables->shape(1) : 1;
     const int keys = blocks * cache_shape(in.k_cache).block_size;
     Outputs outputs = {{{in.context_lens.shape(0), in.q.shape(1), keys}, mx::float32}};
-    settings_.hand_on(inputs, outputs);
+    settings_.return_caches(inputs, outputs);
     return outputs;
   }
 
@@ -85,7 +85,7 @@ Arrays sum_masses(
   }
   const Storage storage = caches.pooled ? check_storage(call, caches, "q", batch.q)
                                         : check_key_storage(call, caches, batch.q);
-  turn_queries(call, batch, storage);
+  hadamard_rotate_queries(call, batch, storage);
   Arrays inputs;
   const auto operation = std::make_shared<PagedAttentionScores>(
       call.stream(), pack_attention(attention, storage, inputs));

@@ -4,7 +4,7 @@
 
 namespace mlx_paged {
 
-// Returns the masses, then a pool's arrays handed on. Only a pool's `caches` need have values.
+// Returns the masses, then a pool's arrays anew. Only a pool's `caches` need have values.
 std::vector<mx::array> paged_attention_scores(
     const Call& call, Attention& attention, const mx::array& lse);
 

@@ -1,7 +1,7 @@
 #include "ops/split_counts.h"
 
 #include "gpu/operations.h"
-#include "metal/split_rule.h"
+#include "metal/shared/split_rule.h"
 #include "mlx/ops.h"
 #include "ops/operation.h"
 

@@ -1,4 +1,4 @@
-// One kernel rotates, turns, quantises and stores a step's tokens, and attention follows it. In a
+// One kernel rotates, quantises and stores a step's tokens, and attention follows it. In a
 // single kernel, each part of a split context would redo the rotation and wait for the store.
 
 #include "ops/step.h"
@@ -35,11 +35,11 @@ RopeParams check_rope(const Call& call, const RopeOptions& rope, const mx::array
     call.fail("rope_base must be finite and positive, but is ", rope.base);
   }
 
-  const double turns = rope.scale / (2 * std::numbers::pi);
+  const double rate = rope.scale / (2 * std::numbers::pi);
   const double ratio = rope.freqs || rope.dims == 0 ? 1 : std::pow(rope.base, -2.0 / rope.dims);
   return {
-      .turns_high = float(turns),
-      .turns_low = float(turns - float(turns)),
+      .rate_high = float(rate),
+      .rate_low = float(rate - float(rate)),
       .ratio_high = float(ratio),
       .ratio_low = float(ratio - float(ratio)),
       .dims = rope.dims,
@@ -76,8 +76,8 @@ class DecodeStep final : public Operation {
     mx::Shape shape = inputs[0].shape();
     shape.back() = inputs[2].shape(3);
     Outputs outputs = {{std::move(shape), inputs[0].dtype()}};
-    if (attention_.hands_on) {
-      attention_.hand_on(inputs, outputs);
+    if (attention_.returns_caches) {
+      attention_.return_caches(inputs, outputs);
     } else {
       outputs.push_back(alias(inputs, 1));
       outputs.push_back(alias(inputs, 2));
@@ -86,7 +86,7 @@ class DecodeStep final : public Operation {
   }
 
   gpu::TokenArrays token_arrays(const Arrays& inputs, const AttentionArrays& in) const {
-    const bool changes_q = tokens_.rope.dims > 0 || tokens_.turns;
+    const bool changes_q = tokens_.rope.dims > 0 || tokens_.hadamard;
     return {
         .q = changes_q ? std::optional(in.q) : std::nullopt,
         .k = inputs.end()[-2],
@@ -173,14 +173,14 @@ Arrays decode_step(
   const mx::array q = std::exchange(batch.q, to_check("q", batch.q));
   const mx::array keys = to_check("k", k);
 
-  attention.options.is_step = true;
+  attention.options.scalars.is_step = true;
   Storage storage = check_attention(call, attention);
   call.expect_same_type("k", keys, "q", batch.q);
   check_new_tokens(call, keys, to_check("v", v), storage, "context_lens", batch.context_lens);
 
   TokenSettings tokens = settings_for(storage);
   tokens.is_step = true;
-  tokens.cyclic_window = attention.options.cyclic_window.value_or(0);
+  tokens.cyclic_window = attention.options.scalars.cyclic_window.value_or(0);
   tokens.rope = check_rope(call, rope, batch.q);
 
   const mx::Stream stream = call.stream();

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <variant>
 
-#include "metal/params.h"
+#include "metal/shared/params.h"
 #include "ops/checks.h"
 
 namespace mlx_paged {
@@ -20,9 +20,9 @@ struct CacheArguments {
   std::string_view kv_cache_dtype = "auto";
   Scale k_scale;
   Scale v_scale;
-  // They are a KVPool's. It has the only handles, so writes need no copy, and every read must hand
-  // them on: a later write then depends on the read. Its 8-bit caches have a scale per token and
-  // head, and its int8 keys are turned.
+  // They are a KVPool's. It has the only handles, so writes need no copy, and every read must
+  // return them anew: a later write then depends on the read. Its 8-bit caches have a scale per
+  // token and head, and its int8 keys get the Hadamard rotation.
   bool pooled = false;
 };
 
@@ -38,7 +38,7 @@ struct Storage {
   CacheFormat format;
   bool pooled;
 
-  bool turns() const { return pooled && format == kInt8; }
+  bool hadamard() const { return pooled && format == kInt8; }
 };
 
 void check_scale_shape(

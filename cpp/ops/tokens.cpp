@@ -7,15 +7,6 @@ namespace mlx_paged {
 namespace {
 
 using gpu::TokenArrays;
-using TokenInputs = OptionalInputs<
-    &TokenArrays::q,
-    &TokenArrays::k,
-    &TokenArrays::v,
-    &TokenArrays::places,
-    &TokenArrays::k_cache,
-    &TokenArrays::v_cache,
-    &TokenArrays::k_scales,
-    &TokenArrays::v_scales>;
 
 RowSet row_set(
     const std::optional<mx::array>& rows,
@@ -33,7 +24,7 @@ RowSet row_set(
 // Its inputs end with the caches, and then any scales.
 class StoreTokens final : public Operation {
  public:
-  StoreTokens(mx::Stream stream, TokenInputs present, const TokenSettings& settings)
+  StoreTokens(mx::Stream stream, OptionalInputs present, const TokenSettings& settings)
       : Operation(stream), present_(present), settings_(settings) {}
 
   const char* name() const override { return "StoreTokens"; }
@@ -78,7 +69,7 @@ class StoreTokens final : public Operation {
         });
   }
 
-  TokenInputs present_;
+  OptionalInputs present_;
   TokenSettings settings_;
 };
 
@@ -226,7 +217,7 @@ TokenParams token_params(const TokenArrays& in, const TokenSettings& settings) {
       .format = settings.format,
       .is_step = settings.is_step,
       .finds_scales = settings.finds_scales,
-      .turns = settings.turns};
+      .hadamard = settings.hadamard};
 }
 
 cpu::TokenArrays cpu_pointers(const TokenArrays& in, const std::optional<mx::array>& q_out) {
@@ -250,12 +241,12 @@ TokenSettings settings_for(const Storage& storage) {
       .k_scale = storage.k.scale,
       .v_scale = storage.v.scale,
       .finds_scales = storage.pooled && storage.format != kPlain,
-      .turns = storage.turns()};
+      .hadamard = storage.hadamard()};
 }
 
 Arrays store_tokens(const TokenArrays& arrays, const TokenSettings& settings, mx::Stream stream) {
   Arrays inputs;
-  const TokenInputs present(arrays, inputs);
+  const OptionalInputs present(arrays, inputs);
   return Operation::apply(
       std::make_shared<StoreTokens>(stream, present, settings), std::move(inputs));
 }

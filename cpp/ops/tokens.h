@@ -14,7 +14,7 @@ struct TokenSettings {
   float v_scale = 1;
   bool is_step = false;
   bool finds_scales = false;
-  bool turns = false;
+  bool hadamard = false;
   int cyclic_window = 0;
   RopeParams rope = {};
 };
@@ -46,7 +46,7 @@ TokenSettings settings_for(const Storage& storage);
 std::vector<mx::array> store_tokens(
     const gpu::TokenArrays& arrays, const TokenSettings& settings, mx::Stream stream);
 
-// Returns k and v, then a pool's arrays handed on.
+// Returns k and v, then a pool's arrays anew.
 std::vector<mx::array> gather_tokens(
     const Storage& storage, const mx::array& slots, mx::Dtype type, mx::Stream stream);
 

@@ -1,4 +1,4 @@
-"""The instantiations that metal/*.metal list."""
+"""The instantiations that metal/instantiations/*.metal list."""
 
 from functools import cache
 
@@ -14,9 +14,9 @@ def listed():
     """Maps each host name to its kernel and template arguments."""
     return {
         host_name: parse(instantiation)
-        for path in sorted(METAL.glob("*.metal"))
+        for path in sorted(METAL.rglob("*.metal"))
         for host_name, instantiation in strict.instantiations(
-            translate.flatten(path.name, [METAL])
+            translate.flatten(f"instantiations/{path.name}", [METAL])
         ).items()
     }
 

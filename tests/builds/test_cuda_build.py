@@ -69,7 +69,7 @@ def test_the_launcher_compiles():
 
     toolkit = ("nvidia-cuda-crt==13.0.*", "nvidia-cuda-runtime==13.0.*")
     packages = unpacked(f"mlx-cuda-13=={pinned('mlx')}", *toolkit)
-    folders = [ROOT, ROOT / "cpp", packages / "mlx/include"]
+    folders = [ROOT, ROOT / "cpp", METAL, packages / "mlx/include"]
     folders += [f"{root}/cu13/include" for root in (packages / "nvidia", *nvidia.__path__)]
     flags = ["-std=c++20", "-DNDEBUG", "-fsyntax-only", *(f"-I{folder}" for folder in folders)]
-    run(*CXX, *flags, *(ROOT / "cpp/cuda").glob("*.cpp"))
+    run(*CXX, *flags, *(ROOT / "cpp/launchers/cuda").glob("*.cpp"))

@@ -10,6 +10,8 @@ from kernel_lists import METAL, listed, parse
 from support import ROOT, parse_launches
 from wheels import run
 
+from mlx_paged._toolchain import constant_ids
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator")
 def test_tuned_launches_are_listed():
@@ -29,11 +31,17 @@ def test_tuned_launches_are_listed():
     assert {function for _, (function, _) in launched} == kernels
 
 
-def test_function_constants_have_the_indices_of_their_features():
-    declarations = re.findall(
-        r"(\w+) \[\[function_constant\((\d+)\)\]\]", (METAL / "function_constants.h").read_text()
-    )
-    declared = {"k" + name.title().replace("_", ""): index for name, index in declarations}
-    (enum,) = re.findall(r"enum Feature {(.*?)}", (METAL / "params.h").read_text(), re.S)
+def test_the_host_gets_the_indices_of_the_function_constants():
+    source = "".join(header.read_text() for header in METAL.rglob("*.h"))
+    declared = re.findall(r"constant (\w+) (\w+) \[\[function_constant\((\d+)\)\]\];", source)
+    generated = re.findall(r"ConstantId<(\w+)> (\w+){(\d+)}", constant_ids.generate(ROOT))
     assert declared
-    assert declared == dict(re.findall(r"(\w+) = (\d+)", enum))
+    assert sorted(declared) == sorted(generated)
+
+
+def test_two_function_constants_cannot_have_one_index(tmp_path):
+    (tmp_path / "metal").mkdir()
+    for name in ("first", "second"):
+        (tmp_path / f"metal/{name}.h").write_text(f"constant int {name} [[function_constant(7)]];")
+    with pytest.raises(ValueError, match="first and second are both function constant 7"):
+        constant_ids.generate(tmp_path)

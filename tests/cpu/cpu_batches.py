@@ -80,16 +80,16 @@ class Batch:
             tree_width=0 if tree is None else tree.shape[1],
             slopes_stride=strides(slopes)[0],
             sinks_stride=strides(sinks)[0],
-            scale=self.options.get("scale", head_dim**-0.5),
-            softcap=self.options.get("softcap", 0),
+            score=(self.options.get("scale", head_dim**-0.5), self.options.get("softcap", 0)),
         )
         params.table_row_stride, params.table_stride = strides(self.tables, 2)
         params.tree_row_stride, params.tree_stride = strides(tree, 2)
         if entries is not None:
             _, beams, width = entries.shape
             params.beams = (*strides(entries), beams, width, width == cycle, self.owns_last)
-        inputs = (self.q, self.k, self.v, self.lens, self.tables, offsets, slopes, sinks, tree)
-        inputs += (array_or_null(self.k_scales), array_or_null(self.v_scales), entries)
+        inputs = (self.q, self.k, self.v, self.lens, self.tables, offsets)
+        inputs += (array_or_null(self.k_scales), array_or_null(self.v_scales))
+        inputs += (slopes, sinks, tree, entries)
         return params, inputs
 
     def attend(self, kernels: Kernels) -> tuple[np.ndarray, np.ndarray]:

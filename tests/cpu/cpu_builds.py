@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 ISA_SOURCES = sorted((ROOT / "cpp/cpu/isa").glob("*.cpp"))
 OTHER_SOURCES = [*sorted((ROOT / "cpp/cpu").glob("*.cpp")), Path(__file__).with_name("runner.cpp")]
 FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=fast", "-fno-trapping-math"]
-FLAGS += [f"-I{ROOT}", f"-I{ROOT / 'cpp'}"]
+FLAGS += [f"-I{ROOT}", f"-I{ROOT / 'cpp'}", f"-I{ROOT / 'metal'}"]
 HOST_IS_ARM = platform.machine() in ("arm64", "aarch64")
 
 # CXX="c++ -fsanitize=thread", for one, runs the host's tests under a sanitizer.
@@ -49,7 +49,7 @@ def c_type(name: str) -> type:
     numbers = {"int": ctypes.c_int, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
     if name in numbers:
         return numbers[name]
-    header = re.sub(r"//.*", "", (ROOT / "metal/params.h").read_text())
+    header = re.sub(r"//.*", "", (ROOT / "metal/shared/params.h").read_text())
     body = re.search(rf"struct {name} {{(.*?)}};", header, re.DOTALL)[1]
     fields = []
     for kind, field, length in re.findall(r"(\w+) (\w+)(?:\[(\w+)\])?;", body):

@@ -47,7 +47,7 @@ class Store:
     layout: str = "plain"
     scales: list[Any] = field(default_factory=lambda: [np.nan, np.nan])
     finds_scales: bool = False
-    turns: bool = False
+    hadamard: bool = False
 
     def __post_init__(self) -> None:
         ones = [np.ones((BLOCKS, HEADS, BLOCK_SIZE, size)) for size in self.dims]
@@ -83,7 +83,7 @@ class Store:
             block_size=BLOCK_SIZE,
             format=FORMATS.index(self.cache_format),
             finds_scales=self.finds_scales,
-            turns=self.turns,
+            hadamard=self.hadamard,
             **fields,
         )
         params.table_row_stride, params.table_stride = strides(tables, 2)

@@ -103,8 +103,8 @@ struct Call {
     const auto type = FloatType(first_argument);
     const std::vector<Buffer>& b = buffers;
     const auto attention = [&]() -> AttentionArrays {
-      return {b[0], b[1], b[2], b[3],  b[4],  b[5],  b[6],
-              b[7], b[8], b[9], b[10], b[11], b[12], b[13]};
+      return {b[0],  b[1], b[2], b[3], b[4], b[5], b[6], b[7], {b[8], b[9], b[10], b[11]},
+              b[12], b[13]};
     };
     if (function == "attend") {
       attend(type, as<AttentionParams>(), attention());

@@ -8,7 +8,7 @@ from mlx_paged._toolchain import embed, strict, translate
 pytestmark = linux_only
 
 METAL = ROOT / "metal"
-LISTS = sorted(path.name for path in METAL.glob("*.metal"))
+LISTS = sorted(f"instantiations/{path.name}" for path in METAL.rglob("*.metal"))
 
 
 @pytest.mark.parametrize("name", LISTS)

@@ -100,5 +100,6 @@ def test_embed_runs_by_its_path_alone(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     generated = output.read_text()
     assert "metal_source(" in generated and "cuda_source(" not in generated
-    assert 'header == "attention.h"' in generated and 'header == "params.h"' not in generated
-    assert embed.target_source(ROOT, "attention.h", "metal") in generated
+    assert 'header == "attention/attention.h"' in generated
+    assert 'header == "shared/params.h"' not in generated
+    assert embed.target_source(ROOT, "attention/attention.h", "metal") in generated

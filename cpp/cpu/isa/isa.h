@@ -25,9 +25,9 @@
 #include "cpu/layouts.h"
 #include "cpu/plan.h"
 #include "cpu/thread_pool.h"
-#include "metal/hadamard.h"
-#include "metal/places.h"
-#include "metal/quantise.h"
+#include "metal/shared/hadamard.h"
+#include "metal/shared/quantise.h"
+#include "metal/shared/slots.h"
 
 #if !defined(__x86_64__) && !defined(__aarch64__)
 #error "The CPU kernels need an x86-64 or an arm64 processor."

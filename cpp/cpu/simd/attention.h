@@ -88,8 +88,8 @@ class BatchAttention {
   void finish(const QueryTile& tile, int kv_head, RowState* states) const {
     for (int row = 0; row < tile.num_rows; ++row) {
       const int64_t head = tile.head(row, kv_head);
-      if (arrays_.sinks) {
-        states[row].merge(arrays_.sinks[head * params_.sinks_stride], 1, nullptr);
+      if (arrays_.options.sinks) {
+        states[row].merge(arrays_.options.sinks[head * params_.sinks_stride], 1, nullptr);
       }
       write_row(type_, params_, arrays_, states[row], tile.token(row) * heads_ + head);
     }

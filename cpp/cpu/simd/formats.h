@@ -100,8 +100,8 @@ void with_cache_format(int format, Visit visit) {
 }
 
 // Room for one head in float32, in whole vectors.
-using Row = float[kMaxHeadDim];
-static_assert(kMaxHeadDim % kLanes == 0);
+using Row = float[kMaxHeadSize];
+static_assert(kMaxHeadSize % kLanes == 0);
 
 // Reads source[i * stride] for i < count, times `factor`. The last vector is filled up, with zeros
 // if the format is a float.

@@ -22,7 +22,7 @@ float quantise_head(
   }
   const float quant = paddle_quant_scale(largest);
   for (int token = 0; token < params.num_tokens; ++token) {
-    uint8_t bytes[kMaxHeadDim];
+    uint8_t bytes[kMaxHeadSize];
     decode_row<Type>(head + token * strides.token, strides.dim, dims, 1, row);
     quantise_row(kUint8, row, dims, [quant](Floats x) { return x * quant; }, bytes);
     write(token, bytes);

@@ -130,14 +130,14 @@ inline void sum_masses(FloatType type, const ScoreParams& params, const ScoreArr
   try {
     const std::vector<std::optional<Sequence>> sequences =
         read_sequences(params.attention, arrays.attention);
-    const int64_t tasks_per_stretch = int64_t{batch.num_sequences} * batch.num_kv_heads;
+    const int64_t tasks_per_chunk = int64_t{batch.num_sequences} * batch.num_kv_heads;
     const double work = (batch.num_queries / 4.0 + batch.num_sequences) * heads * params.width *
                         params.attention.head_dim;
     // Early keys first: under a causal mask they have the most queries.
     const auto run = [&](int64_t task, ScoreWorkspace& workspace) {
       const int kv_head = task % batch.num_kv_heads;
-      const int index = task % tasks_per_stretch / batch.num_kv_heads;
-      const int first = task / tasks_per_stretch * kKeysPerTask;
+      const int index = task % tasks_per_chunk / batch.num_kv_heads;
+      const int first = task / tasks_per_chunk * kKeysPerTask;
       const Range own{first, std::min(first + kKeysPerTask, params.width)};
       const Sequence sequence = sequences[index].value_or(Sequence{});
       const Range keys = overlap(
@@ -151,7 +151,7 @@ inline void sum_masses(FloatType type, const ScoreParams& params, const ScoreArr
       }
     };
     parallel_with_workspace<ScoreWorkspace>(
-        tasks_per_stretch * ceil_div(params.width, kKeysPerTask), work, run);
+        tasks_per_chunk * ceil_div(params.width, kKeysPerTask), work, run);
   } catch (const std::bad_alloc&) {
     std::fill_n(arrays.masses, batch.num_sequences * heads * params.width, kNan);
   }

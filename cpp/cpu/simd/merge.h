@@ -23,14 +23,14 @@ inline void merge_states(
     RowState merged;
     int dim = 0;
     do { // a RowState holds only so many dims
-      const int dims = std::min(kMaxHeadDim, params.value_dim - dim);
+      const int dims = std::min<int>(kMaxHeadSize, params.value_dim - dim);
       const int64_t first =
           token * params.outs.token + head * params.outs.head + dim * params.outs.dim;
       merged.clear(dims);
       for (int state = 0; state < params.num_states; ++state) {
         if (const float state_lse = row_lses[state * params.lses_state_stride];
             state_lse != -kInfinity) {
-          alignas(Floats) float output[kMaxHeadDim];
+          alignas(Floats) float output[kMaxHeadSize];
           decode_row(
               type, outs, first + state * params.outs_state_stride, params.outs.dim, dims, 1,
               output);

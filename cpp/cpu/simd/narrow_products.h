@@ -154,7 +154,7 @@ template <int Width, class Format>
     load_deinterleaved(weights + key * Width, rows);
     std::memcpy(weights + key * Width, rows, sizeof rows);
   }
-  alignas(Floats) float sums[kMaxHeadDim * Width];
+  alignas(Floats) float sums[kMaxHeadSize * Width];
   dot_lines<Width, Order::columns, Singles>(
       weights, values, dims, values.count / kLanes, ahead, sums);
   for (int dim = 0; dim < dims; dim += kLanes) {

@@ -1,4 +1,4 @@
-// What q and k go through before they meet: the rotary embedding, and the turn of hadamard.h.
+// What q and k go through before they meet: the rotary embedding, and the Hadamard rotation.
 
 #pragma once
 
@@ -13,12 +13,12 @@ class Rope {
     pairs_ = params.dims / 2;
     traditional_ = params.traditional;
     const double ratio = double(params.ratio_high) + params.ratio_low;
-    const double first_turns = position * (double(params.turns_high) + params.turns_low);
+    const double first_revolutions = position * (double(params.rate_high) + params.rate_low);
     double power = 1;
     for (int64_t i = 0; i < pairs_; ++i, power *= ratio) {
-      const double turns =
-          freqs ? first_turns / freqs[i * params.freqs_stride] : first_turns * power;
-      const double angle = 2 * std::numbers::pi * (turns - std::rint(turns));
+      const double revolutions =
+          freqs ? first_revolutions / freqs[i * params.freqs_stride] : first_revolutions * power;
+      const double angle = 2 * std::numbers::pi * (revolutions - std::rint(revolutions));
       cos_[i] = std::cos(angle);
       sin_[i] = std::sin(angle);
     }
@@ -39,13 +39,13 @@ class Rope {
     }
   }
 
-  float cos_[kMaxHeadDim / 2];
-  float sin_[kMaxHeadDim / 2];
+  float cos_[kMaxHeadSize / 2];
+  float sin_[kMaxHeadSize / 2];
   int pairs_;
   bool traditional_;
 };
 
-// The team for turn_row.
+// The team for hadamard_rotate.
 struct OneThread {
   static constexpr int lane = 0;
   static constexpr int lanes = 1;
@@ -65,8 +65,8 @@ Floats hadamard_lanes(Floats values, std::integer_sequence<int, Lane...> lanes) 
   }
 }
 
-// turn_row finds this overload through its team. It takes the steps of the one in hadamard.h, and
-// so gives the same bits, but a vector at a time.
+// hadamard_rotate finds this overload through its team. It takes the steps of the one in
+// hadamard.h, and so gives the same bits, but a vector at a time.
 inline void hadamard(float* row, int size, OneThread team) {
   if (size < kLanes) {
     return ::hadamard(row, size, team);

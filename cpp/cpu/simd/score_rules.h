@@ -24,7 +24,8 @@ class ScoreRules {
     const Range of_last = keys_of(queries.end - 1);
     seen_by_any_ = {of_first.begin, of_last.end};
     seen_by_all_ = {
-        of_last.begin, arrays.tree_mask ? std::min(of_first.end, first_query_key()) : of_first.end};
+        of_last.begin,
+        arrays.options.tree_mask ? std::min(of_first.end, first_query_key()) : of_first.end};
     for (int column = 0; column < panel.columns(); ++column) {
       Column& lanes = columns_[column];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -56,17 +57,18 @@ class ScoreRules {
   bool sees(int row, int key) const {
     const Range keys = keys_of(tile_->query(row));
     return key >= keys.begin && key < keys.end &&
-           (!arrays_->tree_mask || key < first_query_key() || tree_allows(tree_row(row), key));
+           (!arrays_->options.tree_mask || key < first_query_key() ||
+            tree_allows(tree_row(row), key));
   }
 
   // Hidden keys, and the lanes past the last key, get -inf whatever their score was.
   [[gnu::noinline]] void apply(int kv_head, Range keys, float* scores) const {
-    if (const float cap = params_->softcap; cap != 0) {
+    if (const float cap = params_->score.softcap; cap != 0) {
       transform(keys, scores, [cap, inverse = 1 / cap](Floats score, const Column&, Ints) {
         return cap * tanh(score * inverse);
       });
     }
-    if (arrays_->alibi_slopes) {
+    if (arrays_->options.alibi_slopes) {
       apply_alibi(kv_head, keys, scores);
     }
     if (hides_any(keys) || (keys.end - keys.begin) % panel_.keys_per_vector() != 0) {
@@ -76,7 +78,7 @@ class ScoreRules {
         return key < lanes.begin - keys.begin ? hidden : key < end ? score : hidden;
       });
     }
-    if (arrays_->tree_mask && keys.end > first_query_key()) {
+    if (arrays_->options.tree_mask && keys.end > first_query_key()) {
       apply_tree_mask(keys, scores);
     }
   }
@@ -116,7 +118,7 @@ class ScoreRules {
       Floats slopes;
       for (int lane = 0; lane < kLanes; ++lane) {
         const int64_t head = int64_t{kv_head} * tile_->group + columns_[column].head[lane];
-        slopes[lane] = arrays_->alibi_slopes[head * params_->slopes_stride];
+        slopes[lane] = arrays_->options.alibi_slopes[head * params_->slopes_stride];
       }
       transform_column(column, keys, scores, [=](Floats score, const Column& lanes, Ints key) {
         return score - slopes * abs(to_floats(lanes.position - keys.begin - key));
@@ -143,7 +145,7 @@ class ScoreRules {
   int first_query_key() const { return query_position(tile_->sequence, 0); }
 
   const bool* tree_row(int row) const {
-    return arrays_->tree_mask + tile_->token(row) * params_->tree_row_stride;
+    return arrays_->options.tree_mask + tile_->token(row) * params_->tree_row_stride;
   }
 
   bool tree_allows(const bool* mask, int key) const {

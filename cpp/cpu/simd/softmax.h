@@ -46,7 +46,7 @@ class RowState {
   }
 
  private:
-  alignas(Floats) float output_[kMaxHeadDim];
+  alignas(Floats) float output_[kMaxHeadSize];
   int dims_;
   float max_;
   float sum_;
@@ -63,7 +63,7 @@ class PanelSoftmax {
     }
   }
 
-  // Turns logits into weights. Each row's output so far must be multiplied by its `rescale`.
+  // Chains logits into weights. Each row's output so far must be multiplied by its `rescale`.
   [[gnu::noinline]] void update(int num_keys, float* scores, float* rescale) {
     const int extent = panel_.extent(num_keys);
     const int step = panel_.step();

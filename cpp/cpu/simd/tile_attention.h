@@ -9,7 +9,7 @@ namespace mlx_paged::cpu::ISA {
 
 struct Workspace : ScoreWorkspace {
   alignas(Floats) float rescale[kWidePanelRows];
-  alignas(Floats) float outputs[kTileRows * kMaxHeadDim];
+  alignas(Floats) float outputs[kTileRows * kMaxHeadSize];
   ReaderScratch values;
   TileBuffer packed_values;
   PanelSoftmax softmax[kMaxTaskHeads][kMaxPanels];
@@ -51,18 +51,18 @@ class TileAttention {
     v.request_all(kv_heads_);
     clear(states);
     while (!places.is_done()) {
-      begin_stretch();
-      for (int i = 0; i < kStretchTiles && !places.is_done(); ++i) {
+      begin_chunk();
+      for (int i = 0; i < kChunkTiles && !places.is_done(); ++i) {
         attend_tile(places, k, v);
       }
-      end_stretch(states);
+      end_chunk(states);
     }
   }
 
  private:
-  // Keys are summed into tiles, tiles into stretches, and stretches into the state. No sum then has
+  // Keys are summed into tiles, tiles into chunks, and chunks into the state. No sum then has
   // many terms, and float32 stays accurate at any context length.
-  static constexpr int kStretchTiles = 64;
+  static constexpr int kChunkTiles = 64;
 
   template <class Format>
   struct Step {
@@ -90,7 +90,7 @@ class TileAttention {
     }
   }
 
-  [[gnu::noinline]] void begin_stretch() const {
+  [[gnu::noinline]] void begin_chunk() const {
     for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
       for (int index = 0; index < scores_.num_panels; ++index) {
         const Panel panel = scores_.panels[index];
@@ -100,7 +100,7 @@ class TileAttention {
     }
   }
 
-  [[gnu::noinline]] void end_stretch(HeadStates states) const {
+  [[gnu::noinline]] void end_chunk(HeadStates states) const {
     for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
       for (int row = 0; row < tile_.num_rows; ++row) {
         softmax_of(head, row / scores_.panel_rows)

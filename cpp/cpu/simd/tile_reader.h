@@ -17,31 +17,32 @@ class TilePlaces {
 
   [[gnu::noinline]] void advance() {
     keys_ = {keys_.end, keys_.end + std::min(kTileKeys, end_ - keys_.end)};
-    num_runs_ = 0;
-    addressing_.for_each_run(keys_, [this](Run run) { runs_[num_runs_++] = run; });
+    num_spans_ = 0;
+    addressing_.for_each_span(keys_, [this](SlotSpan span) { spans_[num_spans_++] = span; });
   }
 
   Range keys() const { return keys_; }
-  bool is_done() const { return num_runs_ == 0; }
+  bool is_done() const { return num_spans_ == 0; }
 
-  // Calls visit(index in the tile of the run's first token, run).
+  // Calls visit(index in the tile of the span's first token, span).
   template <class Visit>
-  void for_each_run(Visit visit) const {
-    for (int i = 0, first = 0; i < num_runs_; first += runs_[i++].count) {
-      visit(first, runs_[i]);
+  void for_each_span(Visit visit) const {
+    for (int i = 0, first = 0; i < num_spans_; first += spans_[i++].count) {
+      visit(first, spans_[i]);
     }
   }
 
   bool has_whole_vectors() const {
-    return std::all_of(runs_, runs_ + num_runs_, [](Run run) { return run.count % kLanes == 0; });
+    return std::all_of(
+        spans_, spans_ + num_spans_, [](SlotSpan span) { return span.count % kLanes == 0; });
   }
 
  private:
   const Addressing addressing_;
   const int end_;
   Range keys_;
-  Run runs_[kTileKeys];
-  int num_runs_;
+  SlotSpan spans_[kTileKeys];
+  int num_spans_;
 };
 
 struct ReaderScratch {
@@ -62,8 +63,8 @@ struct CacheView {
     return layout.dim_stride == 1 && (layout.pack == 0 || layout.pack_stride == layout.pack);
   }
 
-  const float* scale_at(Run run, int head) const {
-    return scales + slot_offset(scale_layout, run.block, head, run.slot);
+  const float* scale_at(SlotSpan span, int head) const {
+    return scales + slot_offset(scale_layout, span.block, head, span.slot);
   }
 };
 
@@ -87,17 +88,17 @@ inline CacheView values_of(const AttentionParams& params, const AttentionArrays&
     lines.add_rows(first * element_bytes, stride * element_bytes, count, length * element_bytes);
   };
   lines.clear();
-  places.for_each_run([&](int, Run run) {
-    const int64_t block = run.block * layout.block_stride;
+  places.for_each_span([&](int, SlotSpan span) {
+    const int64_t block = span.block * layout.block_stride;
     const int pack = std::max(layout.pack, 1);
     if (cache.has_contiguous_dims() || cache.block_size <= kTileKeys) {
       // Where a short block interleaves its tokens, each stands for an equal share of its memory.
       const int64_t stride = cache.has_contiguous_dims() ? layout.slot_stride : cache.dims;
-      add_rows(block + run.slot * stride, stride, run.count, cache.dims);
+      add_rows(block + span.slot * stride, stride, span.count, cache.dims);
     } else if (layout.slot_stride == pack) {
-      // In a long one, a run is one stretch of memory for each pack of dims.
+      // In a long one, a span is one stretch of memory for each pack of dims.
       const int64_t stride = layout.pack > 0 ? layout.pack_stride : layout.dim_stride;
-      add_rows(block + int64_t{run.slot} * pack, stride, cache.dims / pack, run.count * pack);
+      add_rows(block + int64_t{span.slot} * pack, stride, cache.dims / pack, span.count * pack);
     }
   });
 }
@@ -106,17 +107,17 @@ inline CacheView values_of(const AttentionParams& params, const AttentionArrays&
 [[gnu::noinline]] inline void read_scales(
     const CacheView& cache, const TilePlaces& places, int head, float unit, float* scales) {
   const int64_t stride = cache.scales ? cache.scale_layout.slot_stride : 0;
-  places.for_each_run([&](int first, Run run) {
-    const float* source = cache.scales ? cache.scale_at(run, head) : &cache.scale_layout.value;
+  places.for_each_span([&](int first, SlotSpan span) {
+    const float* source = cache.scales ? cache.scale_at(span, head) : &cache.scale_layout.value;
     float* target = scales + first;
     int i = 0;
-    for (; stride == 0 && i < run.count; i += kLanes) {
+    for (; stride == 0 && i < span.count; i += kLanes) {
       store(target + i, splat(*source * unit));
     }
-    for (; stride == 1 && i + kLanes <= run.count; i += kLanes) {
+    for (; stride == 1 && i + kLanes <= span.count; i += kLanes) {
       store(target + i, load(source + i) * unit);
     }
-    for (; i < run.count; ++i) {
+    for (; i < span.count; ++i) {
       target[i] = source[i * stride] * unit;
     }
   });
@@ -141,11 +142,11 @@ class TileReader {
     tile_.order = !is_padded && lies_in(other) ? other : Order::rows;
     tile_.stride = layout.pack > 0 ? layout.pack_stride : layout.dim_stride;
     is_staged_ = is_padded || !lies_in(tile_.order);
-    places_.for_each_run([&](int first, Run run) {
+    places_.for_each_span([&](int first, SlotSpan span) {
       const int64_t stride = is_staged_ ? padded_dims() : layout.slot_stride;
       const int64_t start =
-          is_staged_ ? first * stride : slot_offset(layout, run.block, 0, run.slot);
-      for (int i = 0; i < run.count; ++i) {
+          is_staged_ ? first * stride : slot_offset(layout, span.block, 0, span.slot);
+      for (int i = 0; i < span.count; ++i) {
         tile_.offsets[first + i] = start + i * stride;
       }
     });
@@ -161,21 +162,22 @@ class TileReader {
     return tile_;
   }
 
-  // Comes before `look_ahead`. Touches each run at once, so that the page-table walks overlap.
+  // Comes before `look_ahead`. Touches each span at once, so that the page-table walks overlap.
   [[gnu::noinline]] void find_lines(Range heads) {
     list_lines(cache_, sizeof(Stored), places_, scratch_.lines);
     for (int head = heads.begin; head < heads.end; ++head) {
-      places_.for_each_run([&](int, Run run) { prefetch<kFirstLevel>(start_of(run, head)); });
+      places_.for_each_span(
+          [&](int, SlotSpan span) { prefetch<kFirstLevel>(start_of(span, head)); });
     }
   }
 
   // Paced for that many products of a row with a key.
   Lookahead look_ahead(int head, int products) const {
     if (kIsScaled<Format> && cache_.scales) {
-      places_.for_each_run([&](int, Run run) {
-        const float* first = cache_.scale_at(run, head);
+      places_.for_each_span([&](int, SlotSpan span) {
+        const float* first = cache_.scale_at(span, head);
         prefetch<kFirstLevel>(first);
-        prefetch<kFirstLevel>(first + int64_t{run.count - 1} * cache_.scale_layout.slot_stride);
+        prefetch<kFirstLevel>(first + int64_t{span.count - 1} * cache_.scale_layout.slot_stride);
       });
     }
     return {scratch_.lines, origin_of(head), products * tile_.vectors};
@@ -194,8 +196,8 @@ class TileReader {
     return static_cast<const Stored*>(cache_.elements) + head * cache_.layout.head_stride;
   }
 
-  const Stored* start_of(Run run, int head) const {
-    return origin_of(head) + slot_offset(cache_.layout, run.block, 0, run.slot);
+  const Stored* start_of(SlotSpan span, int head) const {
+    return origin_of(head) + slot_offset(cache_.layout, span.block, 0, span.slot);
   }
 
   bool lies_in(Order order) const {
@@ -215,9 +217,9 @@ class TileReader {
     if (padded_dims() != cache_.dims) {
       std::fill_n(staged, tile_.count * padded_dims(), 0);
     }
-    places_.for_each_run([&](int first, Run run) {
+    places_.for_each_span([&](int first, SlotSpan span) {
       read_slots(
-          cache_.layout, start_of(run, head), run.count, cache_.dims,
+          cache_.layout, start_of(span, head), span.count, cache_.dims,
           staged + first * padded_dims(), padded_dims());
     });
     return staged;

@@ -38,7 +38,7 @@ void parallel_with_workspace(int64_t count, double total_work, const Task& task)
 
 struct ScoreWorkspace {
   alignas(Floats) float scores[kTileKeys * kWidePanelRows];
-  alignas(Floats) float queries[kTileRows * kMaxHeadDim];
+  alignas(Floats) float queries[kTileRows * kMaxHeadSize];
   ReaderScratch keys;
   PackedKeys packed_keys;
   ScoreRules rules[kMaxPanels];
@@ -70,8 +70,8 @@ class TileScores {
         panel_rows(is_narrow ? kBlockRows : kWidePanelRows),
         num_panels(ceil_div(tile.num_rows, panel_rows)),
         work_(workspace),
-        scale_(params.scale),
-        exact_scale_(power_of_two_in(params.scale)),
+        scale_(params.score.scale),
+        exact_scale_(power_of_two_in(params.score.scale)),
         first_head_(kv_heads.begin),
         head_dim_(params.head_dim),
         query_stride_(vectors_for(params.head_dim) * kLanes) {
@@ -199,12 +199,12 @@ class TileScores {
       const int row = panel.rows.begin + i;
       const int64_t first =
           tile.token(row) * params.q.token + tile.head(row, kv_head) * params.q.head;
-      alignas(Floats) float query[kMaxHeadDim];
+      alignas(Floats) float query[kMaxHeadSize];
       decode_row(
           type, q, first, params.q.dim, head_dim_, is_paired(panel) ? exact_scale_ : scale_, query);
       int length = query_stride_;
       if (is_paired(panel)) {
-        uint16_t pairs[kMaxHeadDim];
+        uint16_t pairs[kMaxHeadSize];
         encode_row<BFloat16>(query, length, 1, pairs);
         std::memcpy(query, pairs, length * sizeof(uint16_t));
         length /= 2;

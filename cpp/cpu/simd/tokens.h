@@ -13,8 +13,8 @@ class TokenRows {
   using Element = typename Type::Stored;
 
  public:
-  TokenRows(const TokenParams& params, const RowSet& set, bool turns, void* cache, float* scales)
-      : params_(params), set_(set), turns_(turns), cache_(cache), scales_(scales) {}
+  TokenRows(const TokenParams& params, const RowSet& set, bool hadamard, void* cache, float* scales)
+      : params_(params), set_(set), hadamard_(hadamard), cache_(cache), scales_(scales) {}
 
   void prepare_queries(const void* rows, int64_t token, const Rope* rope, void* out) const {
     for (int head = 0; head < set_.num_heads; ++head) {
@@ -29,14 +29,14 @@ class TokenRows {
     const int dims = set_.head_dim;
     for (int head = 0; head < set_.num_heads; ++head) {
       const Element* source = static_cast<const Element*>(rows) + row_offset(token, head);
-      if (params_.format == kPlain && !rope && !turns_) {
+      if (params_.format == kPlain && !rope && !hadamard_) {
         write_slot(set_.cache, in_cache<Element>(slot, head), dims, source, set_.rows.dim);
         continue;
       }
       Row row;
       read(source, rope, row);
       if (params_.format == kPlain) {
-        Element rounded[kMaxHeadDim];
+        Element rounded[kMaxHeadSize];
         encode_row<Type>(row, dims, 1, rounded);
         write_slot(set_.cache, in_cache<Element>(slot, head), dims, rounded, 1);
       } else {
@@ -51,17 +51,17 @@ class TokenRows {
       Element* target = static_cast<Element*>(rows) + row_offset(token, head);
       if (slot.block < 0) {
         std::fill_n(target, dims, 0);
-      } else if (params_.format == kPlain && !turns_) {
+      } else if (params_.format == kPlain && !hadamard_) {
         read_slot(set_.cache, in_cache<Element>(slot, head), dims, target);
       } else {
         Row row;
         with_cache_format<Type>(params_.format, [&]<class Format>(Format) {
-          typename Format::Stored stored[kMaxHeadDim];
+          typename Format::Stored stored[kMaxHeadSize];
           read_slot(set_.cache, in_cache<typename Format::Stored>(slot, head), dims, stored);
           decode_row<Format>(stored, 1, dims, kIsScaled<Format> ? scale_at(slot, head) : 1, row);
         });
-        if (turns_) {
-          turn_row(+row, dims, true, OneThread{});
+        if (hadamard_) {
+          hadamard_rotate(+row, dims, true, OneThread{});
         }
         encode_row<Type>(row, dims, 1, target);
       }
@@ -89,8 +89,8 @@ class TokenRows {
       rope->rotate(row);
       round_row<Type>(row, params_.rope.dims); // as if the rotation had been a call of its own
     }
-    if (turns_) {
-      turn_row(row, set_.head_dim, false, OneThread{});
+    if (hadamard_) {
+      hadamard_rotate(row, set_.head_dim, false, OneThread{});
     }
   }
 
@@ -103,14 +103,14 @@ class TokenRows {
     } else {
       scale = scale_at(slot, head);
     }
-    uint8_t bytes[kMaxHeadDim];
+    uint8_t bytes[kMaxHeadSize];
     quantise_row(params_.format, row, dims, [scale](Floats x) { return x / scale; }, bytes);
     write_slot(set_.cache, in_cache<uint8_t>(slot, head), dims, bytes, 1);
   }
 
   const TokenParams& params_;
   const RowSet& set_;
-  const bool turns_;
+  const bool hadamard_;
   void* const cache_;
   float* const scales_;
 };
@@ -120,11 +120,11 @@ template <class Visit>
 void for_each_token(
     FloatType type, const TokenParams& params, const TokenArrays& arrays, Visit visit) {
   with_format(type, [&]<class Type>(Type) {
-    const TokenRows<Type> q(params, params.q, params.turns, nullptr, nullptr);
-    const TokenRows<Type> k(params, params.k, params.turns, arrays.k_cache, arrays.k_scales);
+    const TokenRows<Type> q(params, params.q, params.hadamard, nullptr, nullptr);
+    const TokenRows<Type> k(params, params.k, params.hadamard, arrays.k_cache, arrays.k_scales);
     const TokenRows<Type> v(params, params.v, false, arrays.v_cache, arrays.v_scales);
     const auto elements = [](const RowSet& set) { return int64_t{set.num_heads} * set.head_dim; };
-    const bool only_copies = params.format == kPlain && params.rope.dims == 0 && !params.turns;
+    const bool only_copies = params.format == kPlain && params.rope.dims == 0 && !params.hadamard;
     const int64_t token_work = (elements(params.q) + elements(params.k) + elements(params.v)) *
                                (only_copies ? sizeof(typename Type::Stored) : kQuantiseWork);
     parallel_steps(params.num_tokens, token_work, [&](int64_t token) {

@@ -46,7 +46,7 @@ template <class Operands, class Format>
 template <class Operands, class Format>
 [[gnu::noinline]] void pack_values(const Tile<Format>& values, TileBuffer& packed) {
   constexpr int kKeys = Operands::kPerLane;
-  static constexpr typename Format::Stored kFinite[kMaxHeadDim] = {}; // completes a last pair
+  static constexpr typename Format::Stored kFinite[kMaxHeadSize] = {}; // completes a last pair
   const int count = values.count, vectors = values.vectors;
   for (int key = 0; key < count; key += kKeys) {
     const typename Format::Stored* rows[kKeys];
@@ -65,11 +65,11 @@ template <class Operands, class Format>
   }
 }
 
-// sums[k % Turns][m][n] += left(k, m) * the nth vector at right(k), for the operands k of `count`
-// numbers. Sums take turns where they would be too few to hide the multiply-add's latency.
-template <class Operands, int Turns, int M, int N, class Left, class Right>
+// sums[k % Chains][m][n] += left(k, m) * the nth vector at right(k), for the operands k of `count`
+// numbers. Several chains hide the multiply-add's latency where the sums would be too few.
+template <class Operands, int Chains, int M, int N, class Left, class Right>
 INLINE inline void multiply(
-    int count, Left left, Right right, Lookahead& ahead, Floats (&sums)[Turns][M][N]) {
+    int count, Left left, Right right, Lookahead& ahead, Floats (&sums)[Chains][M][N]) {
   using Vector = typename Operands::Vector;
   constexpr int kStepsPerPrefetch = 16 / Operands::kPerLane;
   const int64_t depth = ceil_div(count, Operands::kPerLane);
@@ -78,14 +78,14 @@ INLINE inline void multiply(
     ahead.advance(M * N * Operands::kPerLane * (end - k));
     do {
       UNROLL
-      for (int turn = 0; turn < Turns; ++turn) {
+      for (int chain = 0; chain < Chains; ++chain) {
         Floats rights[N];
-        Singles::decode<Float32, N>(right(k + turn), rights);
+        Singles::decode<Float32, N>(right(k + chain), rights);
         add_products(
-            [&](int m) INLINE { return Operands::broadcast(left(k + turn, m)); },
-            [&](int n) INLINE { return Vector(rights[n]); }, sums[turn]);
+            [&](int m) INLINE { return Operands::broadcast(left(k + chain, m)); },
+            [&](int n) INLINE { return Vector(rights[n]); }, sums[chain]);
       }
-    } while ((k += Turns) < end);
+    } while ((k += Chains) < end);
   }
 }
 
@@ -108,17 +108,17 @@ template <class Operands>
   for_each_block<kBlockVectors>(0, width / kLanes, [&](auto size, int column) INLINE {
     constexpr int kColumns = size;
     constexpr int kKeys = std::clamp(kNarrowSums / kColumns, kBlockRows, kMostKeysAtOnce);
-    constexpr int kTurns = kColumns == 1 ? Operands::kPerLane : 1;
+    constexpr int kChains = kColumns == 1 ? Operands::kPerLane : 1;
     for (int first = 0; first < count; first += kKeys) {
       const void* rows[kKeys];
       std::copy_n(keys.rows + first, kKeys, rows);
-      Floats sums[kTurns][kKeys][kColumns] = {};
+      Floats sums[kChains][kKeys][kColumns] = {};
       multiply<Operands>(
           dims, [&](int64_t k, int key) { return operand_at(rows[key], k); },
           [&](int64_t k) { return queries + k * width + column * kLanes; }, ahead, sums);
       UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        if constexpr (kTurns == 2) {
+        if constexpr (kChains == 2) {
           sums[0][key][0] += sums[1][key][0];
         }
         store_operands(scores + (first + key) * width + column * kLanes, sums[0][key]);

@@ -41,13 +41,16 @@ _CASE = """\
 
 def kernel_headers(root: Path) -> list[str]:
     """Names the headers in the repository's metal/ that define a kernel."""
-    headers = sorted((root / "metal").glob("*.h"))
-    return [h.name for h in headers if translate.find_kernels(h.read_text(encoding="utf-8"))]
+    return [
+        header.relative_to(root / "metal").as_posix()
+        for header in sorted((root / "metal").rglob("*.h"))
+        if translate.find_kernels(header.read_text(encoding="utf-8"))
+    ]
 
 
 def target_source(root: Path, name: str, target: str) -> str:
     """Returns a file of the repository's metal/ as the target's compiler takes it."""
-    metal, cuda = root / "metal", root / "cpp" / "cuda"
+    metal, cuda = root / "metal", root / "cpp" / "launchers" / "cuda"
     if target == "cuda":
         prelude = translate.flatten("prelude.h", [cuda])
         return prelude + translate.to_cuda(translate.flatten(name, [cuda, metal]))

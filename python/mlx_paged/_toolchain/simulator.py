@@ -1,4 +1,4 @@
-"""Compiles kernels for the simulator. cpp/simulator calls this module."""
+"""Compiles kernels for the simulator. cpp/launchers/simulator calls this module."""
 
 import functools
 import hashlib
@@ -35,7 +35,7 @@ _FLAGS = (
     "-fno-optimize-sibling-calls",
 )
 
-# The sanitizers only insert calls; cpp/simulator/runtime.cpp answers them.
+# The sanitizers only insert calls; cpp/launchers/simulator/runtime.cpp answers them.
 _CHECKED_FLAGS = (
     "-fsanitize=thread",
     "-fno-sanitize-thread-func-entry-exit",

@@ -71,6 +71,13 @@ class Builtin:
 
 
 @dataclass(frozen=True)
+class FunctionConstant:
+    type: str
+    name: str
+    index: int
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     max_threads: str | None
@@ -124,12 +131,19 @@ def find_kernels(source: str) -> list[Kernel]:
     return [_parse_kernel(code, match) for match in _KERNEL.finditer(code)]
 
 
+def find_function_constants(source: str) -> list[FunctionConstant]:
+    declarations = _CONSTANT.finditer(blank_comments(source))
+    return [
+        FunctionConstant(m["type"], m["name"], int(m["index"])) for m in declarations if m["index"]
+    ]
+
+
 def to_cuda(source: str) -> str:
-    """Translates flattened source for NVRTC. It must follow cpp/cuda/prelude.h."""
-    indices = {m["index"] for m in _CONSTANT.finditer(blank_comments(source)) if m["index"]}
+    """Translates flattened source for NVRTC. It must follow cpp/launchers/cuda/prelude.h."""
+    indices = {constant.index for constant in find_function_constants(source)}
     defaults = "".join(
         f"#ifndef FUNCTION_CONSTANT_{index}\n#define FUNCTION_CONSTANT_{index} 0\n#endif\n"
-        for index in sorted(indices, key=int)
+        for index in sorted(indices)
     )
     return defaults + _METAL_INCLUDE.sub("", _translate(source, _Cuda()))
 

@@ -1,5 +1,5 @@
-// What a simulated kernel calls. cpp/simulator defines these functions, and the dynamic linker
-// binds them when it loads the kernel.
+// What a simulated kernel calls. cpp/launchers/simulator defines these functions, and the dynamic
+// linker binds them when it loads the kernel.
 
 #pragma once
 

@@ -1,0 +1,67 @@
+#include "launchers/cuda/compiler.h"
+
+#include <nvrtc.h>
+
+#include <memory>
+#include <stdexcept>
+
+#include "gpu/sources.h"
+
+namespace mlx_paged::gpu {
+namespace {
+
+void check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) {
+    throw std::runtime_error(std::string("[mlx_paged] NVRTC: ") + nvrtcGetErrorString(result));
+  }
+}
+
+std::string compile_log(nvrtcProgram program) {
+  size_t size = 0;
+  check(nvrtcGetProgramLogSize(program, &size));
+  std::string log(size, '\0');
+  check(nvrtcGetProgramLog(program, log.data()));
+  return log;
+}
+
+} // namespace
+
+Cubin compile_cuda(const Kernel& kernel, uint32_t slots_by_value, int architecture) {
+  std::string source = "#define SLOTS_BY_VALUE " + std::to_string(slots_by_value) + "\n";
+  if (kernel.resident > 1) {
+    source += "#define MSL_LAUNCH_BOUNDS(threads) __launch_bounds__(threads, " +
+              std::to_string(kernel.resident) + ")\n";
+  }
+  if (kernel.reads_once) {
+    source += "#define READS_ONCE\n";
+  }
+  for (const FunctionConstant& constant : kernel.constants) {
+    source += "#define FUNCTION_CONSTANT_" + std::to_string(constant.index) + " " +
+              std::to_string(constant.value) + "\n";
+  }
+  source += cuda_source(kernel.header);
+
+  nvrtcProgram program = nullptr;
+  check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
+      &program, nvrtcDestroyProgram);
+
+  const std::string name = kernel.template_id();
+  check(nvrtcAddNameExpression(program, name.c_str()));
+  const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  const char* options[] = {"-std=c++17", "-default-device", target.c_str()};
+  if (nvrtcCompileProgram(program, std::size(options), options) != NVRTC_SUCCESS) {
+    throw std::runtime_error(
+        "[mlx_paged] Cannot compile " + kernel.host_name() + ":\n" + compile_log(program));
+  }
+
+  const char* entry = nullptr;
+  check(nvrtcGetLoweredName(program, name.c_str(), &entry));
+  size_t size = 0;
+  check(nvrtcGetCUBINSize(program, &size));
+  Cubin cubin{std::string(size, '\0'), entry};
+  check(nvrtcGetCUBIN(program, cubin.image.data()));
+  return cubin;
+}
+
+} // namespace mlx_paged::gpu

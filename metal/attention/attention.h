@@ -1,0 +1,119 @@
+// Paged attention, for decode and prefill alike. A threadgroup takes one work item of one KV head.
+
+#pragma once
+
+#include "attention/results.h"
+#include "plan/own_item.h"
+
+template <
+    typename T,
+    int HEAD_SIZE,
+    int BLOCK_SIZE,
+    int NUM_THREADS,
+    int PARTITION_SIZE,
+    int VALUE_SIZE,
+    int ROW_TILES,
+    int FORMAT,
+    int FMA_ROWS>
+[[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void paged_attention(
+    const constant TiledAttentionParams& tiled [[buffer(0)]],
+    const device T* q [[buffer(1)]],
+    const device uchar* k_cache [[buffer(2)]],
+    const device uchar* v_cache [[buffer(3)]],
+    const device int* context_lens [[buffer(4)]],
+    const device int* block_tables [[buffer(5), function_constant(use_block_table)]],
+    const device int* cu_seqlens_q [[buffer(6), function_constant(use_cu_seqlens)]],
+    const device float* alibi_slopes [[buffer(7), function_constant(use_alibi)]],
+    const device float* sinks [[buffer(8), function_constant(use_sinks)]],
+    const device bool* tree_mask [[buffer(9), function_constant(use_tree_mask)]],
+    const device WorkItem* plan [[buffer(10), function_constant(use_work_list)]],
+    device T* out [[buffer(11)]],
+    device float* lse [[buffer(12), function_constant(use_lse)]],
+    device float* scratch [[buffer(13), function_constant(use_partitioning)]],
+    const device float* k_scales [[buffer(14), function_constant(use_key_scales)]],
+    const device float* v_scales [[buffer(15), function_constant(use_value_scales)]],
+    const device int* cache_indirection [[buffer(16), function_constant(use_beams)]],
+    uint3 position [[threadgroup_position_in_grid]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane_index [[thread_index_in_simdgroup]]) {
+  constexpr int kSimdgroups = NUM_THREADS / kSimdSize;
+  typedef ProductsFor<T, Format<T, FORMAT>, HEAD_SIZE, VALUE_SIZE, ROW_TILES, FMA_ROWS> Products;
+  typedef Accumulator<T, typename Products::type> Own;
+  threadgroup Exchange<kSimdgroups, ROW_TILES> exchange;
+
+  const constant AttentionParams& params = tiled.attention;
+  const constant BatchParams& batch = params.batch;
+  const int index = int(position.x / uint(batch.num_kv_heads));
+  WorkItem item;
+  if (use_work_list) {
+    item = plan[index];
+  } else {
+    const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
+    const bool lists_merges = use_partitioning && position.x == 0 && simdgroup == 0;
+    device WorkItem* merges = lists_merges ? reinterpret_cast<device WorkItem*>(scratch) : nullptr;
+    item = own_item(tiled, context_lens, offsets, index, merges, int(lane_index));
+  }
+  if (item.parts == 0) {
+    return;
+  }
+  const RowTile tile = row_tile(tiled, item, int(position.x % uint(batch.num_kv_heads)));
+
+  // Wrong contents leave the sequence without keys, and its rows NaN.
+  const int64_t s = max(item.sequence, 0);
+  const int length = context_lens[s * batch.lens_stride];
+  bool poisoned = item.sequence < 0 ||
+                  !fits_arrays(params, Sequence{item.first_query, item.num_queries, length});
+  if (use_cu_seqlens && use_work_list) {
+    // The plan may be from other offsets.
+    poisoned = poisoned || cu_seqlens_q[s * batch.offsets_stride] != item.first_query ||
+               cu_seqlens_q[(s + 1) * batch.offsets_stride] != item.first_query + item.num_queries;
+  }
+  const Sequence sequence = Sequence{item.first_query, item.num_queries, poisoned ? 0 : length};
+
+  const Range queries = Range{tile.query(batch, 0), tile.query(batch, tile.count - 1) + 1};
+  const Range keys = keys_of_part<PARTITION_SIZE>(
+      visible_keys(sequence, queries, batch.causal != 0, batch.window), item.part, item.parts);
+  Addressing<BLOCK_SIZE> addressing = {
+      use_block_table ? block_tables : nullptr,
+      use_beams ? cache_indirection : nullptr,
+      int(s),
+      sequence.length,
+      keys,
+      false};
+  const Caches caches = {
+      k_cache, v_cache, use_key_scales ? k_scales : nullptr, use_value_scales ? v_scales : nullptr};
+
+  const Lane lane = lane_at(int(lane_index));
+  const Team team = team_of<kSimdgroups, ROW_TILES * kTileSize>(int(simdgroup), tile.count);
+  Own accumulator;
+  accumulator.start(
+      params, tile, sequence, team.first_row, q, use_alibi ? alibi_slopes : nullptr,
+      use_tree_mask ? tree_mask : nullptr, lane);
+
+  if (keys.begin < keys.end && team.first_row < tile.count) {
+    const int first_step = (keys.begin / kKeysPerStep + team.member) * kKeysPerStep;
+    for (int step = first_step; step < keys.end; step += team.size * kKeysPerStep) {
+      typename Own::Keys key_tiles;
+      typename Own::Values value_tiles;
+      key_tiles.seek(params, caches, addressing, tile.kv_head, step, lane);
+      value_tiles.seek(params, caches, addressing, tile.kv_head, step, lane);
+      accumulator.attend(params, key_tiles, value_tiles, step, lane);
+    }
+  }
+
+  if (use_cu_seqlens && item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
+    // A wild id spoils the whole sequence, also where only its other tiles meet it.
+    const Range all_keys =
+        visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);
+    const int checker = item.part * NUM_THREADS + int(simdgroup * kSimdSize + lane_index);
+    addressing.check_ids(params, all_keys, checker, item.parts * NUM_THREADS);
+  }
+  poisoned = simd_any(addressing.met_wild_id) || poisoned;
+
+  const Destination<T> destination = {
+      out, use_lse ? lse : nullptr, use_partitioning ? scratch : nullptr,
+      use_sinks ? sinks : nullptr};
+  const ResultWriter<T, Own, kSimdgroups, ROW_TILES> writer = {
+      tile, team, destination, int(lane_index)};
+  writer.store(tiled, accumulator, poisoned, exchange);
+}

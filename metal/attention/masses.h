@@ -1,0 +1,167 @@
+// One simdgroup's sums of attention weights, for STEPS x 16 keys.
+//
+// The keys stay in registers while the queries stream past, so the product is the other way round
+// from attention's: a row is a query, and a column a key. Each sum has one owner and one order.
+
+#pragma once
+
+#include "attention/score_rules.h"
+#include "kv/cache_tiles.h"
+
+STATIC_CONST int kQueriesPerStep = 2 * kTileSize;
+
+template <typename T, int HEAD_SIZE, int STEPS, int FORMAT>
+struct KeyMasses {
+  typedef Format<T, FORMAT> KeyFormat;
+  typedef KeyTiles<KeyFormat, HEAD_SIZE> Keys;
+
+  STATIC_CONST int kTiles = Keys::kPairedTiles;
+
+  // By dim tile and row tile. As bits, or a compiler may unpack the pairs between steps.
+  struct Queries {
+    typedef typename Bits<2 * sizeof(T)>::type Packed;
+    Packed bits[kTiles][2];
+
+    METAL_FUNC vec<T, 2> at(int dim_tile, int row_tile) const thread {
+      return as_type<vec<T, 2>>(bits[dim_tile][row_tile]);
+    }
+  };
+
+  // By step, key tile and row tile.
+  struct Products {
+    float2 at[STEPS][2][2];
+  };
+
+  int first_key;
+  vec<T, 2> keys[STEPS][kTiles][2];
+  float2 scales[STEPS][2];
+  float sums[STEPS][kKeysPerQuad]; // over this lane's rows only
+
+  METAL_FUNC int key(int step, int index, Lane lane) const thread {
+    return first_key + step * kKeysPerStep + lane.pair * kKeysPerQuad + index;
+  }
+
+  METAL_FUNC void load_keys(
+      const constant AttentionParams& params,
+      Caches caches,
+      thread Addressing<0>& addressing,
+      int kv_head,
+      Lane lane) thread {
+    UNROLL
+    for (int step = 0; step < STEPS; ++step) {
+      Keys tiles;
+      tiles.seek(params, caches, addressing, kv_head, first_key + step * kKeysPerStep, lane);
+      UNROLL
+      for (int first = 0; first < kTiles; first += Slice<KeyFormat>::kTiles) {
+        keep_keys(tiles.load(params, first, lane), step, first, lane);
+      }
+      UNROLL
+      for (int key_tile = 0; key_tile < 2; ++key_tile) {
+        scales[step][key_tile] = KeyFormat::kHasScales ? by_column(tiles.key_scales[key_tile], lane)
+                                                       : float2(1.0f, 1.0f);
+      }
+    }
+  }
+
+  // The 16 queries from `first`, of which those from `end` on repeat the last.
+  static METAL_FUNC Queries load_queries(
+      const constant AttentionParams& params, const device T* q, int first, int end, Lane lane) {
+    const device T* upper = q + min(first + lane.row, end - 1) * params.q.token;
+    const device T* lower = q + min(first + kTileSize + lane.row, end - 1) * params.q.token;
+    const typename Keys::template QueryRows<T> loaded =
+        Keys::load_queries(params, upper, lower, lane);
+    Queries queries;
+    UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      queries.bits[tile][0] = as_type<typename Queries::Packed>(loaded.at[tile][0]);
+      queries.bits[tile][1] = as_type<typename Queries::Packed>(loaded.at[tile][1]);
+    }
+    return queries;
+  }
+
+  METAL_FUNC void clear() thread {
+    UNROLL
+    for (int step = 0; step < STEPS; ++step) {
+      UNROLL
+      for (int i = 0; i < kKeysPerQuad; ++i) {
+        sums[step][i] = 0.0f;
+      }
+    }
+  }
+
+  METAL_FUNC Products multiply(const thread Queries& queries) const thread {
+    Products products;
+    UNROLL
+    for (int i = 0; i < kTiles; i += 2) {
+      UNROLL
+      for (int step = 0; step < STEPS; ++step) {
+        UNROLL
+        for (int key_tile = 0; key_tile < 2; ++key_tile) {
+          thread float2* product = products.at[step][key_tile];
+          if (i == 0) {
+            product[0] = float2(0.0f, 0.0f);
+            product[1] = float2(0.0f, 0.0f);
+          }
+          multiply_add<T>(
+              product[0], product[1], queries.at(i, 0), queries.at(i + 1, 0), queries.at(i, 1),
+              queries.at(i + 1, 1), keys[step][i][key_tile], keys[step][i + 1][key_tile]);
+        }
+      }
+    }
+    return products;
+  }
+
+  // Adds the weights of this lane's query in `row_tile`. `lse` is in base 2.
+  template <bool SEES_ALL>
+  METAL_FUNC void add(
+      const constant AttentionParams& params,
+      const thread Products& products,
+      int row_tile,
+      const thread ScoreRules& rules,
+      float lse,
+      Lane lane) thread {
+    UNROLL
+    for (int step = 0; step < STEPS; ++step) {
+      UNROLL
+      for (int i = 0; i < kKeysPerQuad; ++i) {
+        const float product =
+            products.at[step][i / 2][row_tile][i % 2] * scales[step][i / 2][i % 2];
+        const float weight = fast::exp2(rules.unmasked(params, product, key(step, i, lane)) - lse);
+        sums[step][i] += SEES_ALL || rules.sees(params, key(step, i, lane)) ? weight : 0.0f;
+      }
+    }
+  }
+
+  METAL_FUNC void store(device float* masses, int width, Lane lane) const thread {
+    UNROLL
+    for (int step = 0; step < STEPS; ++step) {
+      UNROLL
+      for (int i = 0; i < kKeysPerQuad; ++i) {
+        const float sum = column_sum(sums[step][i]);
+        if (lane.row == i && key(step, i, lane) < width) {
+          masses[key(step, i, lane)] = sum;
+        }
+      }
+    }
+  }
+
+ private:
+  // Every 8-bit code is exact in each of the three types.
+  METAL_FUNC void keep_keys(Slice<KeyFormat> slice, int step, int first, Lane lane) thread {
+    UNROLL
+    for (int i = 0; i < Slice<KeyFormat>::kTiles; ++i) {
+      UNROLL
+      for (int key_tile = 0; key_tile < 2; ++key_tile) {
+        if (first + i < kTiles) {
+          keys[step][first + i][key_tile] =
+              transposed_right_operand<T>(converted(slice.at[i][key_tile]), lane);
+        }
+      }
+    }
+  }
+
+  static METAL_FUNC vec<T, 2> converted(vec<typename KeyFormat::Operand, 2> pair) {
+    return KeyFormat::kHasScales ? vec<T, 2>(T(float(pair.x)), T(float(pair.y)))
+                                 : as_type<vec<T, 2>>(pair);
+  }
+};

@@ -1,0 +1,113 @@
+// From a sequence's token to its place in a cache: paged or dense, cyclic, through beams.
+
+#pragma once
+
+#include "shared/function_constants.h"
+#include "shared/params.h"
+#include "shared/sequence.h"
+#include "shared/slots.h"
+
+// `Layout` is that of a cache, or of its scales.
+template <typename Layout>
+METAL_FUNC int64_t row_offset(const constant Layout& layout, Slot slot, int head) {
+  return slot.block * layout.block_stride + head * layout.head_stride +
+         int64_t(slot.index) * int64_t(layout.slot_stride);
+}
+
+// Where the dims of a row lie. By value, so that callers can put constants in it.
+struct DimLayout {
+  int pack;
+  int64_t pack_stride;
+  int64_t dim_stride;
+
+  METAL_FUNC int64_t offset(int dim) const thread {
+    return pack == 0 ? dim * dim_stride : dim / pack * pack_stride + dim % pack * dim_stride;
+  }
+};
+
+// Whether the block table, the tree mask and the beams' table are wide enough for the sequence.
+METAL_FUNC bool fits_arrays(const constant AttentionParams& params, Sequence sequence) {
+  return sequence.length >= 0 && sequence.length <= params.batch.capacity &&
+         (!use_tree_mask || sequence.num_queries <= params.tree_width) &&
+         (!use_beams || params.beams.by_cyclic_index != 0 || sequence.length <= params.beams.width);
+}
+
+// Finds the keys of one sequence. BLOCK_SIZE is 0 where it is known only at vector time.
+template <int BLOCK_SIZE>
+struct Addressing {
+  const device int* block_tables;
+  const device int* cache_indirection;
+  int sequence;
+  int length;
+  Range keys;       // all others may hold anything, and so may their table entries
+  bool met_wild_id; // a block or beam out of range, in whose place the last one was read
+
+  // Key `offset` of the aligned group of GROUP keys at `first`. Where blocks hold whole groups,
+  // all of a group's look-ups are the same load, which the compiler does once.
+  template <int GROUP>
+  METAL_FUNC Slot locate(const constant AttentionParams& params, int first, int offset) thread {
+    const bool in_one_block =
+        BLOCK_SIZE > 0 && BLOCK_SIZE % GROUP == 0 && !use_cyclic_window && !use_beams;
+    const int key = nearest(first + offset);
+    return slot_of(params, key, in_one_block ? nearest(first) : key);
+  }
+
+  // Looks up every `step`th id that `range` depends on, from its `first`.
+  METAL_FUNC void check_ids(
+      const constant AttentionParams& params, Range range, int first, int step) thread {
+    if ((use_block_table || use_beams) && range.begin < range.end) {
+      const int keys_per_id = use_beams ? 1 : int(block_size(params));
+      NO_UNROLL
+      for (int i = range.begin / keys_per_id + first; i <= (range.end - 1) / keys_per_id;
+           i += step) {
+        slot_of(params, i * keys_per_id, i * keys_per_id);
+      }
+    }
+  }
+
+  METAL_FUNC uint block_size(const constant AttentionParams& params) const thread {
+    return uint(BLOCK_SIZE > 0 ? BLOCK_SIZE : params.block_size);
+  }
+
+  // Reading the nearest key in place of one out of range needs no branch, and is harmless: its
+  // score is masked, and its value is one that the sequence sees anyway.
+  METAL_FUNC int nearest(int key) const thread { return min(max(key, keys.begin), keys.end - 1); }
+
+  METAL_FUNC uint index_of(const constant AttentionParams& params, int key) const thread {
+    if (!use_cyclic_window) {
+      return uint(key);
+    }
+    // The keys span at most one window, so this division leaves the loop over them.
+    const int index = key - keys.begin / params.cyclic_window * params.cyclic_window;
+    return uint(index < params.cyclic_window ? index : index - params.cyclic_window);
+  }
+
+  METAL_FUNC int checked(int id, int count) thread {
+    met_wild_id = uint(id) >= uint(count) || met_wild_id;
+    return int(min(uint(id), uint(count - 1)));
+  }
+
+  // The sequence whose blocks hold the key.
+  METAL_FUNC int holder_of(const constant AttentionParams& params, int key) thread {
+    const constant BeamParams& beams = params.beams;
+    if (!use_beams || (beams.owns_last != 0 && key == length - 1)) {
+      return sequence;
+    }
+    const int group = sequence / beams.beams;
+    const int64_t column = beams.by_cyclic_index != 0 ? int(index_of(params, key)) : key;
+    const int64_t row = group * beams.group_stride + sequence % beams.beams * beams.beam_stride;
+    return group * beams.beams +
+           checked(cache_indirection[row + column * beams.token_stride], beams.beams);
+  }
+
+  // `neighbour` is any key of the same block.
+  METAL_FUNC Slot slot_of(const constant AttentionParams& params, int key, int neighbour) thread {
+    const int holder = holder_of(params, key);
+    if (!use_block_table) {
+      return Slot{holder, int(index_of(params, key))};
+    }
+    const int64_t column = int(index_of(params, neighbour) / block_size(params));
+    const int block = block_tables[holder * params.table_row_stride + column * params.table_stride];
+    return Slot{checked(block, params.num_blocks), int(index_of(params, key) % block_size(params))};
+  }
+};

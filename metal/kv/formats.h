@@ -1,0 +1,113 @@
+// From stored bytes to numbers. Bytes travel in 32-bit words, two elements of which become one
+// lane's share of a matrix in a few instructions.
+
+#pragma once
+
+#include "common.h"
+#include "shared/params.h"
+#include "simd/tile.h"
+
+// N neighbouring elements of a cache.
+template <typename Stored, int N>
+struct RawVector {
+  STATIC_CONST int kSize = sizeof(Stored);
+  STATIC_CONST int kBytes = N * kSize;
+  STATIC_CONST int kWords = (kBytes + 3) / 4;
+
+  uint words[kWords];
+
+  METAL_FUNC Element at(int i) const thread { return Element{words[i * kSize / 4], i * kSize % 4}; }
+
+  // Fills the elements from `first` on, in order, with one aligned load of `bytes`.
+  METAL_FUNC void load(int first, const device Stored* source, int bytes) thread {
+    const int word = first * kSize / 4;
+    if (kBytes >= 16 && bytes == 16) {
+      const uint4 loaded = load_from_row(reinterpret_cast<const device uint4*>(source));
+      words[word] = loaded.x;
+      words[(word + 1) % kWords] = loaded.y;
+      words[(word + 2) % kWords] = loaded.z;
+      words[(word + 3) % kWords] = loaded.w;
+    } else if (kBytes >= 8 && bytes == 8) {
+      const uint2 loaded = *reinterpret_cast<const device uint2*>(source);
+      words[word] = loaded.x;
+      words[(word + 1) % kWords] = loaded.y;
+    } else if (bytes == 4) {
+      words[word] = *reinterpret_cast<const device uint*>(source);
+    } else {
+      const int shift = first * kSize % 4 * 8;
+      const uint loaded =
+          bytes == 2 ? uint(*reinterpret_cast<const device ushort*>(source)) : uint(*source);
+      words[word] = shift == 0 ? loaded : words[word] | (loaded << shift);
+    }
+  }
+};
+
+#ifndef HAS_FP8_CONVERSION
+// An e4m3 code's bits, moved into a half, stand for 1/256 of its value, subnormals included.
+METAL_FUNC half2 decode_fp8(Element first, Element second) {
+  const uint both = pair_of_bytes(first, second, 0u, 0u);
+  const uint sizes = both & 0x007f007fu;
+  const uint nans = (sizes + 0x00010001u) & 0x00800080u; // completes the exponent of code 0x7f
+  const uint bits = ((sizes | nans) << 7) | ((both & 0x00800080u) << 8);
+  return as_type<half2>(bits) * half2(half(256.0f), half(256.0f));
+}
+#endif
+
+// A byte under the exponent of 1024 is the half 1024 + byte.
+METAL_FUNC half2 decode_integers(Element first, Element second, bool is_signed) {
+  const uint bits = pair_of_bytes(first, second, is_signed ? 0x80u : 0u, 0x64u);
+  return as_type<half2>(bits) - half2(half(1152.0f), half(1152.0f));
+}
+
+// Makes one lane's share of a matrix of T.
+template <typename T>
+struct Pair {
+  static METAL_FUNC vec<T, 2> from_bits(Element first, Element second) {
+    return as_type<vec<T, 2>>(pair_of_halves(first, second));
+  }
+
+  // What meets 8-bit caches in a product. They all fit a half, and convert to it fastest.
+  typedef half Partner;
+  static METAL_FUNC half2 as_partner(half2 pair) { return pair; }
+};
+
+template <>
+struct Pair<float> {
+  static METAL_FUNC float2 from_bits(Element first, Element second) {
+    return float2(as_type<float>(first.word), as_type<float>(second.word));
+  }
+
+  typedef float Partner;
+  static METAL_FUNC float2 as_partner(half2 pair) { return float2(float(pair.x), float(pair.y)); }
+};
+
+// A CacheFormat under queries of type T. Products take `Operand`s, and know nothing of scales.
+template <typename T, int FORMAT>
+struct Format {
+  typedef uchar Stored;
+  typedef typename Pair<T>::Partner Operand;
+  STATIC_CONST bool kHasScales = true;
+
+  static METAL_FUNC vec<Operand, 2> decode(Element first, Element second) {
+    return Pair<T>::as_partner(
+        FORMAT == kFp8 ? decode_fp8(first, second)
+                       : decode_integers(first, second, FORMAT == kInt8));
+  }
+
+  static METAL_FUNC vec<Operand, 2> as_operand(vec<T, 2> query, float factor) {
+    return vec<Operand, 2>(Operand(float(query.x) * factor), Operand(float(query.y) * factor));
+  }
+};
+
+template <typename T>
+struct Format<T, kPlain> {
+  typedef typename Bits<sizeof(T)>::type Stored;
+  typedef T Operand;
+  STATIC_CONST bool kHasScales = false;
+
+  static METAL_FUNC vec<T, 2> decode(Element first, Element second) {
+    return Pair<T>::from_bits(first, second);
+  }
+
+  static METAL_FUNC vec<T, 2> as_operand(vec<T, 2> query, float) { return query; }
+};

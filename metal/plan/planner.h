@@ -1,0 +1,124 @@
+// Chains a batch's real lengths into a flat list of work items, on the device.
+//
+// A plan decides only how work is shared. Attention finds each item's keys itself, so a plan that
+// was made from other context lengths is slower, but not wrong.
+
+#pragma once
+
+#include "plan/query_offsets.h"
+#include "plan/splits.h"
+#include "simd/scan.h"
+
+struct Batch {
+  const device int* context_lens;
+  QueryOffsets offsets;
+  const device int* requested_splits;
+
+  METAL_FUNC Demand demand(const constant PlanParams& params, int s) const thread {
+    Demand demand = demand_of(
+        params.batch, params.work, offsets.first_query(params.batch, s),
+        offsets.num_queries(params.batch, s), context_lens[int64_t(s) * params.batch.lens_stride]);
+    if (use_requested_splits) {
+      demand.most_parts =
+          min(demand.most_parts, requested_splits[int64_t(s) * params.requests_stride]);
+    }
+    return demand;
+  }
+
+  METAL_FUNC SequencePlan plan(
+      const constant PlanParams& params,
+      int s,
+      float per_unit,
+      thread PartAssigner& assigner) const thread {
+    const Demand own = demand(params, s);
+    return plan_of(s, own, assigner.take(params.work, own, parts_of(own, per_unit)));
+  }
+};
+
+// Runs as one threadgroup. Its loops are short, so to unroll them would only add code.
+template <int NUM_THREADS>
+[[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void plan_attention(
+    const constant PlanParams& params [[buffer(0)]],
+    const device int* context_lens [[buffer(1)]],
+    const device int* cu_seqlens_q [[buffer(2), function_constant(use_cu_seqlens)]],
+    const device int* requested_splits [[buffer(3), function_constant(use_requested_splits)]],
+    device WorkItem* items [[buffer(4)]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float shared_units[NUM_THREADS / kSimdSize];
+  threadgroup int shared_counts[5][NUM_THREADS / kSimdSize];
+
+  const constant WorkParams& work = params.work;
+  const int me = int(simdgroup * kSimdSize + lane);
+  const Range own = sequences_of_thread<NUM_THREADS>(params.batch.num_sequences, me);
+  const Batch batch = {
+      context_lens, QueryOffsets{use_cu_seqlens ? cu_seqlens_q : nullptr},
+      use_requested_splits ? requested_splits : nullptr};
+
+  if (use_cu_seqlens) {
+    int faults = 0;
+    NO_UNROLL
+    for (int s = own.begin; s < own.end; ++s) {
+      faults += batch.offsets.are_valid(params.batch, s) ? 0 : 1;
+    }
+    if (sum_over_threads<NUM_THREADS, int>(faults, shared_counts[0], me).all > 0) {
+      NO_UNROLL
+      for (int i = me; i < work.max_items + work.max_merges; i += NUM_THREADS) {
+        items[i] = malformed_item(params.batch, work.tile_rows, i);
+      }
+      return;
+    }
+  }
+
+  float own_units = 0.0f;
+  NO_UNROLL
+  for (int s = own.begin; s < own.end; ++s) {
+    own_units += batch.demand(params, s).units();
+  }
+  const Sums<float> units = sum_over_threads<NUM_THREADS, float>(own_units, shared_units, me);
+  const float per_unit = parts_per_unit(work, units.all);
+
+  int even_items = 0;
+  NO_UNROLL
+  for (int s = own.begin; s < own.end; ++s) {
+    const Demand demand = batch.demand(params, s);
+    even_items += demand.row_tiles * parts_of(demand, per_unit);
+  }
+  const PartAssigner start = {
+      units.all, units.before,
+      sum_over_threads<NUM_THREADS, int>(even_items, shared_counts[1], me).before};
+
+  int own_items = 0;
+  int own_slots = 0;
+  int own_merges = 0;
+  PartAssigner assigner = start;
+  NO_UNROLL
+  for (int s = own.begin; s < own.end; ++s) {
+    const SequencePlan plan = batch.plan(params, s, per_unit, assigner);
+    own_items += plan.items();
+    own_slots += plan.split_items();
+    own_merges += plan.merges();
+  }
+  Sums<int> listed = sum_over_threads<NUM_THREADS, int>(own_items, shared_counts[2], me);
+  Sums<int> slots = sum_over_threads<NUM_THREADS, int>(own_slots, shared_counts[3], me);
+  Sums<int> merges = sum_over_threads<NUM_THREADS, int>(own_merges, shared_counts[4], me);
+
+  device WorkItem* merge_list = items + work.max_items;
+  assigner = start;
+  NO_UNROLL
+  for (int s = own.begin; s < own.end; ++s) {
+    const SequencePlan plan = batch.plan(params, s, per_unit, assigner);
+    NO_UNROLL
+    for (int tile = 0; tile < plan.row_tiles; ++tile) {
+      NO_UNROLL
+      for (int part = 0; part < plan.parts; ++part) {
+        items[listed.before++] = plan.item(work.tile_rows, tile, part, slots.before);
+      }
+    }
+    plan.list_merges(work.tile_rows, slots.before, merge_list + merges.before);
+    slots.before += plan.split_items();
+    merges.before += plan.merges();
+  }
+  clear_items(items, listed.all + me, work.max_items, NUM_THREADS);
+  clear_items(merge_list, merges.all + me, work.max_merges, NUM_THREADS);
+}

@@ -1,0 +1,70 @@
+// Products of 8 x 8 matrices that are spread over a simdgroup, two elements to a lane (lanes.h).
+// This is the only kernel header that differs between GPUs.
+
+#pragma once
+
+#include "simd/lanes.h"
+
+// Sixteen bytes of a row that nothing writes until their last use, and whose rest is read soon.
+METAL_FUNC uint4 load_from_row(const device uint4* source) {
+  return *source;
+}
+
+// An address that several such loads start from, at constant distances.
+template <typename T>
+METAL_FUNC const device T* as_base(const device T* address) {
+  return address;
+}
+
+METAL_FUNC uint pair_of_halves(Element first, Element second) {
+  return bits_of(first, 0xffffu) | (bits_of(second, 0xffffu) << 16);
+}
+
+// Two 16-bit numbers: each has the upper byte `upper`, and its element xor `flip` as the lower.
+METAL_FUNC uint pair_of_bytes(Element first, Element second, uint flip, uint upper) {
+  return (bits_of(first, 0xffu) | (bits_of(second, 0xffu) << 16)) ^
+         ((flip | (upper << 8)) * 0x10001u);
+}
+
+// Readies a matrix to be the right operand of products. Apple GPUs take it as it is.
+template <typename T>
+METAL_FUNC vec<T, 2> as_right_operand(vec<T, 2> matrix) {
+  return matrix;
+}
+
+template <typename T>
+METAL_FUNC vec<T, 2> transposed_right_operand(vec<T, 2> matrix, Lane lane) {
+  const float2 result = transposed(float2(float(matrix.x), float(matrix.y)), lane);
+  return vec<T, 2>(T(result.x), T(result.y));
+}
+
+template <typename T>
+METAL_FUNC float2 multiply_add_8x8(vec<T, 2> left, vec<T, 2> right, float2 sum) {
+  simdgroup_matrix<T, 8, 8> a;
+  simdgroup_matrix<T, 8, 8> b;
+  simdgroup_matrix<float, 8, 8> c;
+  simdgroup_matrix<float, 8, 8> d;
+  reinterpret_cast<thread vec<T, 2>&>(a.thread_elements()) = left;
+  reinterpret_cast<thread vec<T, 2>&>(b.thread_elements()) = right;
+  reinterpret_cast<thread float2&>(c.thread_elements()) = sum;
+  simdgroup_multiply_accumulate(d, a, b, c);
+  return reinterpret_cast<thread float2&>(d.thread_elements());
+}
+
+// [sum0]    [left00 left01] [right0]
+// [sum1] += [left10 left11] [right1]
+template <typename T>
+METAL_FUNC void multiply_add(
+    thread float2& sum0,
+    thread float2& sum1,
+    vec<T, 2> left00,
+    vec<T, 2> left01,
+    vec<T, 2> left10,
+    vec<T, 2> left11,
+    vec<T, 2> right0,
+    vec<T, 2> right1) {
+  sum0 = multiply_add_8x8<T>(left00, right0, sum0);
+  sum1 = multiply_add_8x8<T>(left10, right0, sum1);
+  sum0 = multiply_add_8x8<T>(left01, right1, sum0);
+  sum1 = multiply_add_8x8<T>(left11, right1, sum1);
+}
