@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from mlx_paged import _device
+from mlx_paged._base import device
 from mlx_paged._build import MLX_VERSION
-from mlx_paged._measure.report import duration, name_of
-from mlx_paged._measure.timing import Layer, median_seconds, on_gpu, time_call, time_layer
-from mlx_paged._measure.workload import (
+from mlx_paged._testing.report import duration, name_of
+from mlx_paged._testing.timing import Layer, median_seconds, on_gpu, time_call, time_layer
+from mlx_paged._testing.workload import (
     BLOCK_SIZE,
     HEAD_DIM,
     HEADS,
@@ -60,7 +60,7 @@ def with_peak_bytes(work: Callable[[], Result]) -> tuple[Result, int]:
 
 
 def print_device() -> None:
-    print(f"{_device.describe()}, MLX {MLX_VERSION}")
+    print(f"{device.describe()}, MLX {MLX_VERSION}")
 
 
 def row(*cells: object) -> None:

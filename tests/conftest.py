@@ -1,3 +1,4 @@
+import collections
 import os
 import sys
 
@@ -9,6 +10,8 @@ os.environ["MLX_PAGED_TUNING"] = os.devnull
 import mlx.core as mx
 import pytest
 from support import parse_launches
+
+import mlx_paged as mp
 
 BACKENDS = ["cpu"]
 if sys.platform == "linux":
@@ -51,5 +54,26 @@ def launches(monkeypatch, capfd):
 @pytest.fixture
 def small_measurements(monkeypatch):
     """Makes benchmarks quick, and their times meaningless."""
-    monkeypatch.setattr("mlx_paged._measure.workload.ROTATED_BYTES", 2**20)
-    monkeypatch.setattr("mlx_paged._measure.timing._MOST_CALLS", 2)
+    monkeypatch.setattr("mlx_paged._testing.workload.ROTATED_BYTES", 2**20)
+    monkeypatch.setattr("mlx_paged._testing.timing._MOST_CALLS", 2)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the calls of the pools' methods, and of MLX's dense attention as `sdpa`."""
+    counts = collections.Counter()
+
+    def count(owner, name, key):
+        original = getattr(owner, name)
+
+        def counting(*args, **kwargs):
+            counts[key] += 1
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, counting)
+
+    for name in ("attend", "attend_shared_prefix", "gather", "copy_blocks", "resize"):
+        count(mp.KVPool, name, name)
+    count(mp.KVPool, "_decode", "attend")
+    count(mx.fast, "scaled_dot_product_attention", "sdpa")
+    return counts

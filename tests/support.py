@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_paged as mp
-from mlx_paged._problems import Problem, type_name
+from mlx_paged._testing.problems import Problem, type_name
 
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]

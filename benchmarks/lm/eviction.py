@@ -12,12 +12,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx_lm
-from harness import header, row
 from mlx_lm.models.cache import make_prompt_cache
-from quality import LICENCE, divergence
 
 import mlx_paged as mp
 from mlx_paged import lm
+
+from ..harness import header, row
+from .quality import LICENCE, divergence
 
 STEP = 8  # tokens; far fewer than lie between two evictions, and quicker than one at a time
 

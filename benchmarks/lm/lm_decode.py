@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from harness import header, print_device, row
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models import llama
 
 from mlx_paged import lm
+
+from ..harness import header, print_device, row
 
 MB = 2**20
 RAGGED = [8192] + [300] * 15

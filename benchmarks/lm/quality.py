@@ -7,10 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx_lm
-from harness import header, row
 from mlx_lm.models.cache import QuantizedKVCache
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
+from ..harness import header, row
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
 import decode_loop
 
 LICENCE = Path(argparse.__file__).with_name("LICENSE.txt")

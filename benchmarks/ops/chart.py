@@ -6,7 +6,8 @@ from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from sweep_report import Report
+
+from .sweep_report import Report
 
 # Ours comes first, and alone has a strong colour.
 BARS = {

@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 
 import mlx.core as mx
-from harness import ON_GPU, Layer, Workload, time_layer, with_peak_bytes
 
-from mlx_paged._measure.bandwidth import measure_bandwidth
-from mlx_paged._measure.decode import Case, checked_layers, measure
-from mlx_paged._measure.timing import chain, enqueue
-from mlx_paged._problems import compare, to_numpy
+from mlx_paged._testing.bandwidth import measure_bandwidth
+from mlx_paged._testing.decode import Case, checked_layers, measure
+from mlx_paged._testing.problems import compare, to_numpy
+from mlx_paged._testing.timing import chain, enqueue
+
+from ..harness import ON_GPU, Layer, Workload, time_layer, with_peak_bytes
 
 Figures = dict[str, float]
 
@@ -92,7 +93,7 @@ def time_peer(
 
 
 def metal_kernel(case: Case, timed: bool) -> Figures:
-    from vector_peer import vector_attention
+    from .peers.vector_peer import vector_attention
 
     def make_layer(workload: Workload) -> Layer:
         return vector_attention(workload.dense_q(), workload.dense_caches(copies=0))
@@ -117,7 +118,7 @@ def mlx_lm_8_bit(case: Case, timed: bool) -> Figures:
 
 
 def torch_sdpa(case: Case, timed: bool) -> Figures:
-    import torch_peer
+    from .peers import torch_peer
 
     return {"torch_seconds": torch_peer.decode(case, timed)}
 
@@ -127,6 +128,6 @@ def bandwidth(_: None, timed: bool) -> Figures:
 
 
 def torch_bandwidth(_: None, timed: bool) -> Figures:
-    import torch_peer
+    from .peers import torch_peer
 
     return {"torch's copy": torch_peer.copy_bandwidth()}

@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable
 
 import mlx.core as mx
-from harness import (
+
+import mlx_paged as mp
+
+from ..harness import (
     BLOCK_SIZE,
     HEAD_DIM,
     HEADS,
@@ -17,8 +20,6 @@ from harness import (
     row,
     with_peak_bytes,
 )
-
-import mlx_paged as mp
 
 MB = 2**20
 BLOCK_BYTES = 2 * KV_HEADS * BLOCK_SIZE * HEAD_DIM * 2

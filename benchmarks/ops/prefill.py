@@ -1,7 +1,8 @@
 """Causal prefill of one prompt, against dense attention."""
 
 import mlx.core as mx
-from harness import (
+
+from ..harness import (
     HEAD_DIM,
     HEADS,
     ON_GPU,
@@ -24,7 +25,7 @@ def gpu_peers(workload: Workload) -> dict[str, float]:
     caches, q = workload.dense_caches(), workload.dense_q()
     layers = {"mx.fast SDPA, dense": dense_sdpa(caches, "causal")}
     if mx.cuda.is_available():
-        from steel_peer import steel_attention
+        from .peers.steel_peer import steel_attention
 
         layers["MLX's Metal kernel, translated"] = steel_attention(q, caches)
     for layer in layers.values():
@@ -33,7 +34,7 @@ def gpu_peers(workload: Workload) -> dict[str, float]:
 
 
 def cpu_peers(workload: Workload) -> dict[str, float]:
-    from torch_peer import from_torch, sdpa, to_torch
+    from .peers.torch_peer import from_torch, sdpa, to_torch
 
     arrays = [to_torch(array) for array in (workload.dense_q(), *workload.dense_caches()[0])]
     options = {"is_causal": True, "enable_gqa": True}

@@ -2,7 +2,11 @@
 
 import mlx.core as mx
 import numpy as np
-from harness import (
+
+import mlx_paged as mp
+from mlx_paged._testing.problems import compare, to_numpy
+
+from ..harness import (
     BLOCK_SIZE,
     Workload,
     duration,
@@ -13,9 +17,6 @@ from harness import (
     row,
     time_layer,
 )
-
-import mlx_paged as mp
-from mlx_paged._problems import compare, to_numpy
 
 EVEN = [(1, 32 * 1024), (8, 8 * 1024), (24, 8 * 1024), (64, 2 * 1024)]
 UNEVEN = [32 * 1024] + [512] * 31

@@ -3,7 +3,12 @@
 from collections.abc import Callable
 
 import mlx.core as mx
-from harness import (
+
+import mlx_paged as mp
+from mlx_paged._testing.problems import to_numpy
+from mlx_paged._testing.workload import expect_close
+
+from ..harness import (
     HEAD_DIM,
     HEADS,
     KV_HEADS,
@@ -17,10 +22,6 @@ from harness import (
     time_call,
     with_peak_bytes,
 )
-
-import mlx_paged as mp
-from mlx_paged._measure.workload import expect_close
-from mlx_paged._problems import to_numpy
 
 TOKENS = 4096 if ON_GPU else 512
 CALLS = 8 if ON_GPU else 1

@@ -1,7 +1,11 @@
 """The fused decode step, against separate calls that rotate, write and attend."""
 
 import mlx.core as mx
-from harness import (
+
+import mlx_paged as mp
+from mlx_paged._testing.problems import compare, to_numpy
+
+from ..harness import (
     BLOCK_SIZE,
     HEAD_DIM,
     KV_HEADS,
@@ -15,9 +19,6 @@ from harness import (
     row,
     time_layer,
 )
-
-import mlx_paged as mp
-from mlx_paged._problems import compare, to_numpy
 
 
 def filled_pool(k: mx.array, v: mx.array) -> mp.KVPool:

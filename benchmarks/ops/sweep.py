@@ -12,16 +12,17 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import contenders
 import mlx.core as mx
-import sweep_report
-from harness import KV_HEADS, ON_GPU
 
-from mlx_paged import __version__, _device, _tuning
+from mlx_paged import __version__
+from mlx_paged._base import device, tuning
 from mlx_paged._build import MLX_VERSION
-from mlx_paged._measure.decode import CPU_SHRINK, EIGHT_BIT, Case
-from mlx_paged._measure.report import describe_error, progress
-from mlx_paged._measure.workload import release_memory
+from mlx_paged._testing.decode import CPU_SHRINK, EIGHT_BIT, Case
+from mlx_paged._testing.report import describe_error, progress
+from mlx_paged._testing.workload import release_memory
+
+from ..harness import KV_HEADS, ON_GPU
+from . import contenders, sweep_report
 
 K = 1024
 LARGE_BYTES = 512 * 2**20 // (1 if ON_GPU else CPU_SHRINK)
@@ -134,8 +135,8 @@ def sweep(jobs: list[Job], warm_up: bool, path: Path) -> dict[str, Any]:
     report: dict[str, Any] = {
         "version": __version__,
         "mlx_version": MLX_VERSION,
-        "device": _device.describe(),
-        "tuning": _tuning.describe(),
+        "device": device.describe(),
+        "tuning": tuning.describe(),
         "on_gpu": ON_GPU,
         "large_bytes": LARGE_BYTES,
         "tenfold": {name: str(case.for_device()) for name, case in TENFOLD.items()},

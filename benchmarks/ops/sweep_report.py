@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_paged._measure.decode import Case
-from mlx_paged._measure.report import duration, rate, table
-from mlx_paged._measure.workload import PEER_TOLERANCE
+from mlx_paged._testing.decode import Case
+from mlx_paged._testing.report import duration, rate, table
+from mlx_paged._testing.workload import PEER_TOLERANCE
 
 Report = dict[str, Any]
 Ratios = dict[str, float]  # by case

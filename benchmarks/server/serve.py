@@ -19,12 +19,13 @@ from unittest import mock
 import numpy as np
 import tokenizers
 import transformers
-from harness import header, print_device, row
-from lm_decode import SIZES, Size, make_model
 from mlx_lm import server
 
 from mlx_paged._server import flags
 from mlx_paged._server.http import Server
+
+from ..harness import header, print_device, row
+from ..lm.lm_decode import SIZES, Size, make_model
 
 REQUESTS, SHARED, OWN, REPLY = 16, 2048, 8, 16
 

@@ -1,32 +1,27 @@
 """Paged attention for MLX."""
 
-from . import _compatibility
-
-_compatibility.check_mlx_version()
-
-from ._attention import (  # noqa: E402
+from ._base import tuning as _tuning
+from ._base.version import __version__ as __version__
+from ._distributed.attention import context_parallel_attention
+from ._distributed.shard import ContextShard
+from ._kv.batch import BatchStep
+from ._kv.budget import OutOfBlocksError
+from ._kv.eviction import Eviction
+from ._kv.layer_spec import LayerSpec
+from ._kv.manager import BlockManager
+from ._kv.sequence import PagedSequence
+from ._ops.attention import (
     merge_attention_states,
     paged_attention,
     paged_attention_v1,
     paged_attention_v2,
 )
-from ._batch import BatchStep  # noqa: E402
-from ._budget import OutOfBlocksError  # noqa: E402
-from ._cache import copy_blocks, quantize_and_cache, reshape_and_cache, write_int8_cache_kv  # noqa: E402
-from ._distributed.attention import context_parallel_attention  # noqa: E402
-from ._distributed.shard import ContextShard  # noqa: E402
-from ._eviction import Eviction  # noqa: E402
-from ._manager import BlockManager, LayerSpec  # noqa: E402
-from ._planning import AttentionPlan, plan_attention, prepare_varlen_num_blocks  # noqa: E402
-from ._pool import KVPool  # noqa: E402
-from ._prefix import shared_prefix_attention  # noqa: E402
-from ._scores import calc_reduced_attn_scores, paged_attention_scores  # noqa: E402
-from ._sequence import PagedSequence  # noqa: E402
-from ._step import masked_multihead_attention  # noqa: E402
-
-__version__ = "0.1.0"
-
-from . import _tuning  # noqa: E402
+from ._ops.decode_step import masked_multihead_attention
+from ._ops.planning import AttentionPlan, plan_attention, prepare_varlen_num_blocks
+from ._ops.pool import KVPool
+from ._ops.scores import calc_reduced_attn_scores, paged_attention_scores
+from ._ops.shared_prefix import shared_prefix_attention
+from ._ops.writes import copy_blocks, quantize_and_cache, reshape_and_cache, write_int8_cache_kv
 
 _tuning.load()
 

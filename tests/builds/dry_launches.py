@@ -11,8 +11,8 @@ import mlx.core as mx
 from support import DTYPES, ROOT, attend
 
 import mlx_paged as mp
-from mlx_paged._families import FAMILIES
-from mlx_paged._problems import Problem, pack_keys, random_problem
+from mlx_paged._testing.families import FAMILIES
+from mlx_paged._testing.problems import Problem, pack_keys, random_problem
 from mlx_paged._toolchain import simulator, translate
 
 HEAD_SIZES = (64, 80, 96, 112, 128, 192, 256)

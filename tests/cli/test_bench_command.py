@@ -7,9 +7,11 @@ import time
 import mlx.core as mx
 import pytest
 
-from mlx_paged import _attention, _bench, _cli
-from mlx_paged._measure import timing, workload
-from mlx_paged._measure.decode import Case, checked_layers
+from mlx_paged import _cli
+from mlx_paged._cli import bench as _bench
+from mlx_paged._ops import attention
+from mlx_paged._testing import timing, workload
+from mlx_paged._testing.decode import Case, checked_layers
 
 CASES = [Case(2, 48, group=2, head_dim=64), Case(1, 32, cache="int8")]
 
@@ -41,12 +43,12 @@ def test_json_is_all_that_goes_to_standard_output(bench, fast_backend):
 
 
 def test_a_wrong_result_is_not_timed_and_the_rest_are(bench, monkeypatch):
-    attend = _attention.paged_attention
+    attend = attention.paged_attention
 
     def skips_keys_of_int8(q, k, v, tables, lengths, **options):
         return attend(q, k, v, tables, lengths // (2 if options else 1), **options)
 
-    monkeypatch.setattr(_attention, "paged_attention", skips_keys_of_int8)
+    monkeypatch.setattr(attention, "paged_attention", skips_keys_of_int8)
     code, out, _ = bench()
     assert code == 1 and "FAIL 1 x 32, int8: AssertionError: relative error" in out
     rows = [line for line in out.splitlines() if line.startswith("|")]
@@ -72,7 +74,7 @@ def test_every_copy_holds_the_same_cache(cache, layout, small_measurements):
 
 def test_the_check_sees_one_block_in_16_missing_from_a_long_context():
     drawn = Case(1, 8192, group=1, head_dim=64).workload(copies=1)
-    out = _attention.paged_attention(drawn.q, *drawn.caches[0], drawn.tables, drawn.lengths - 512)
+    out = attention.paged_attention(drawn.q, *drawn.caches[0], drawn.tables, drawn.lengths - 512)
     with pytest.raises(AssertionError, match="relative error"):
         drawn.check_exactly(out)
 

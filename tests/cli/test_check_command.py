@@ -7,8 +7,9 @@ import sys
 import pytest
 from support import ROOT, parse_launches
 
-from mlx_paged import _attention, _check
-from mlx_paged._families import FAMILIES
+from mlx_paged._cli import check
+from mlx_paged._ops import attention
+from mlx_paged._testing.families import FAMILIES
 from mlx_paged._toolchain import translate
 
 
@@ -36,8 +37,8 @@ def refuse(*arguments):
     [(lambda outs, lses: (outs[0], lses[0]), "relative error"), (refuse, "no pipeline")],
 )
 def test_reports_a_failure_and_goes_on(merge, reason, monkeypatch, capsys):
-    monkeypatch.setattr(_attention, "merge_attention_states", merge)
-    assert _check.run(argparse.Namespace(device=None)) == 1
+    monkeypatch.setattr(attention, "merge_attention_states", merge)
+    assert check.run(argparse.Namespace(device=None)) == 1
     printed = capsys.readouterr().out
     assert "FAIL" in next(line for line in printed.splitlines() if "merging" in line)
     assert reason in printed

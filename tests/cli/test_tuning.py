@@ -9,7 +9,11 @@ import sys
 import mlx.core as mx
 import pytest
 
-from mlx_paged import _check, _ext, _families, _tune, _tuning
+from mlx_paged import _ext
+from mlx_paged._base import tuning
+from mlx_paged._cli import check
+from mlx_paged._cli import tune as _tune
+from mlx_paged._testing import families
 
 WINNERS = {"simdgroups": 8, "tokens_per_split": 1024}
 
@@ -17,10 +21,10 @@ WINNERS = {"simdgroups": 8, "tokens_per_split": 1024}
 @pytest.fixture
 def file(kernel_backend, tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_PAGED_TUNING", str(tmp_path / "new" / "tuning.json"))
-    monkeypatch.setattr(_families, "FAMILIES", {})
-    yield _tuning.path()
+    monkeypatch.setattr(families, "FAMILIES", {})
+    yield tuning.path()
     monkeypatch.setenv("MLX_PAGED_TUNING", os.devnull)
-    _tuning.load()
+    tuning.load()
 
 
 @pytest.fixture
@@ -43,7 +47,7 @@ def test_runs_and_its_result_is_in_force(file, defaults, small_measurements, mon
     assert tune() == 0
     printed = capsys.readouterr().out
     assert "FAIL" not in printed and str(file) in printed
-    for name, values in _tuning.CHOICES.items():
+    for name, values in tuning.CHOICES.items():
         assert all(f"| {name}={value} " in printed for value in values)
     assert _ext.tuning() == defaults | stored(file)[0]
 
@@ -59,7 +63,7 @@ def test_keeps_the_fastest_choice_that_is_right(file, defaults, monkeypatch, cap
 
     monkeypatch.setattr(_tune, "time_layer", seconds)
     monkeypatch.setattr(_tune, "calls_per_round", lambda layer, q: 1)
-    monkeypatch.setattr(_families, "attention", attention)
+    monkeypatch.setattr(families, "attention", attention)
     assert tune() == 0
     assert stored(file) == [WINNERS]
     assert "FAIL tokens_per_split=512: AssertionError: relative error 1" in capsys.readouterr().out
@@ -79,16 +83,16 @@ def test_a_winner_beats_the_noise(times, wins):
 
 
 def test_stores_nothing_if_the_defaults_fail(file, monkeypatch, capsys):
-    monkeypatch.setattr(_families, "attention", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(families, "attention", lambda *_, **__: 1 / 0)
     assert tune() == 1
     assert "mlx-paged check" in capsys.readouterr().err and not file.exists()
 
 
 def test_stores_no_winner_that_breaks_another_kernel(file, monkeypatch, capsys):
-    _tuning.store({"simdgroups": 2})
+    tuning.store({"simdgroups": 2})
     monkeypatch.setattr(_tune, "_choose", lambda defaults: WINNERS)
     monkeypatch.setitem(
-        _families.FAMILIES, "large heads", lambda: 1 / (_ext.tuning()["simdgroups"] - 8)
+        families.FAMILIES, "large heads", lambda: 1 / (_ext.tuning()["simdgroups"] - 8)
     )
     assert tune() == 1
     assert "nothing is stored" in capsys.readouterr().err
@@ -112,13 +116,13 @@ def test_a_cpu_has_nothing_to_tune(file, monkeypatch, capsys):
 def test_import_applies_it_and_check_says_so(file, defaults, kernel_backend, monkeypatch, capsys):
     if kernel_backend == "simulator" and mx.is_available(mx.gpu):
         pytest.skip("a new process starts on the GPU")
-    _tuning.store(WINNERS)
+    tuning.store(WINNERS)
     code = "import json, mlx_paged; print(json.dumps(mlx_paged._ext.tuning()))"
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == defaults | WINNERS
 
-    _tuning.load()
-    monkeypatch.setattr(_check, "FAMILIES", {})
-    _check.run(argparse.Namespace(device=None))
+    tuning.load()
+    monkeypatch.setattr(check, "FAMILIES", {})
+    check.run(argparse.Namespace(device=None))
     assert f"simdgroups=8, tokens_per_split=1024 (from {file})" in capsys.readouterr().out
 
 
@@ -141,28 +145,28 @@ def test_import_applies_it_and_check_says_so(file, defaults, kernel_backend, mon
     ids=lambda text: text[:16],
 )
 def test_a_bad_file_means_the_defaults(old, new, reason, file, defaults):
-    _tuning.store(WINNERS)
-    _tuning.load()
+    tuning.store(WINNERS)
+    tuning.load()
     assert _ext.tuning() == defaults | WINNERS
     file.write_text(file.read_text().replace(old, new))
-    _tuning.load()
-    assert _ext.tuning() == defaults and reason in _tuning.describe()
+    tuning.load()
+    assert _ext.tuning() == defaults and reason in tuning.describe()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_survives_an_editor(encoding, file, defaults):
-    _tuning.store(WINNERS)
+    tuning.store(WINNERS)
     file.write_text(file.read_text(), encoding, newline="\r\n")
-    _tuning.load()
+    tuning.load()
     assert _ext.tuning() == defaults | WINNERS
 
 
 def test_storing_loses_nothing(file):
     file.parent.mkdir()
     file.write_text("notes")
-    assert _tuning.store({}).read_text() == "notes"
+    assert tuning.store({}).read_text() == "notes"
 
     file.write_text(json.dumps({"format": 1, "tunings": {"another GPU": {"fma_rows": 1}}}))
-    assert _tuning.store({"simdgroups": 2}) is _tuning.store(WINNERS) is None
+    assert tuning.store({"simdgroups": 2}) is tuning.store(WINNERS) is None
     assert stored(file) == [{"fma_rows": 1}, WINNERS]
     assert len(list(file.parent.iterdir())) == 2

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlx_paged._reference import TOLERANCES, decode_bytes, relative_error
+from mlx_paged._testing.reference import TOLERANCES, decode_bytes, relative_error
 
 TYPES = ["float32", "float16", "bfloat16"]  # in the order of FloatType
 FORMATS = ["plain", "int8", "uint8", "fp8"]  # in the order of CacheFormat

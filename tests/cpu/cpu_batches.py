@@ -22,7 +22,7 @@ from cpu_arrays import (
 )
 from cpu_builds import Kernels, c_type
 
-from mlx_paged import _reference
+from mlx_paged._testing import reference as _reference
 
 INT_MAX = 2**31 - 1
 

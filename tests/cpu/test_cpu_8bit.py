@@ -5,7 +5,7 @@ import pytest
 from cpu_arrays import FORMATS, LAYOUTS, TYPES, assert_rows_close
 from cpu_batches import make_batch
 
-from mlx_paged._reference import decode_bytes
+from mlx_paged._testing.reference import decode_bytes
 
 every_format = pytest.mark.parametrize("cache_format", FORMATS[1:])
 

@@ -5,7 +5,7 @@ import pytest
 from cpu_arrays import TYPES, assert_rows_close, decode, encode, scattered, strides
 from cpu_builds import c_type
 
-from mlx_paged import _reference
+from mlx_paged._testing import reference as _reference
 
 
 def merge(kernels, dtype, outs, lses):

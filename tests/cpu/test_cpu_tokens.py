@@ -17,8 +17,8 @@ from cpu_builds import c_type
 from cpu_tokens import BLOCK_SIZE, BLOCKS, HEADS, Store, random_rows, rope_params
 from numpy.testing import assert_array_equal
 
-from mlx_paged import _reference
-from mlx_paged._reference import decode_bytes, encode_bytes
+from mlx_paged._testing import reference as _reference
+from mlx_paged._testing.reference import decode_bytes, encode_bytes
 
 every_format = pytest.mark.parametrize("cache_format", FORMATS[1:])
 SLOTS = scattered(np.int32([39, -1, 0, 40, 7, INT_MAX, 8]))

@@ -11,7 +11,7 @@ import numpy as np
 from spreading import attend_share, share_of
 
 import mlx_paged as mp
-from mlx_paged._problems import compare, random_problem, to_numpy
+from mlx_paged._testing.problems import compare, random_problem, to_numpy
 
 GROUP = mx.distributed.init(strict=True, backend="ring")
 RANK, RANKS = GROUP.rank(), GROUP.size()

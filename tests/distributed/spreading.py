@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_paged as mp
-from mlx_paged._problems import WILD_BLOCK
+from mlx_paged._testing.problems import WILD_BLOCK
 
 
 def owners(stripes, length):

@@ -10,7 +10,7 @@ from spreading import attend_share, share_of
 from support import DTYPES, ids
 
 import mlx_paged as mp
-from mlx_paged._problems import compare, pack_keys, quantised, random_problem, to_numpy
+from mlx_paged._testing.problems import compare, pack_keys, quantised, random_problem, to_numpy
 
 LENGTHS = [70, 1, 0, 33, 48, 5, 20]
 # Whole prompts, chunks, a decode, no query, and more queries than keys.

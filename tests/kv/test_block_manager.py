@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mlx_paged as mp
-from mlx_paged import _reference
-from mlx_paged._problems import compare, to_numpy
+from mlx_paged._testing import reference
+from mlx_paged._testing.problems import compare, to_numpy
 
 SPEC = mp.LayerSpec(1, 8, dtype=mx.float32)
 BLOCK_BYTES = 2 * 4 * 8 * 4
@@ -218,7 +218,7 @@ def test_long_shared_prefixes_are_read_once(fast_backend, calls, counts):
     for sequence, begin, end in zip(batch, ends - counts, ends.tolist(), strict=True):
         if begin < end:
             k, v = (to_numpy(rows).swapaxes(0, 1)[None] for rows in sequence.read(0))
-            expected, _ = _reference.attention(
+            expected, _ = reference.attention(
                 to_numpy(q)[begin:end],
                 k,
                 v,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_paged as mp
-from mlx_paged._problems import compare
+from mlx_paged._testing.problems import compare
 
 BLOCK = 4
 SPEC = mp.LayerSpec(2, 8, dtype=mx.float32)

@@ -3,7 +3,6 @@
 import copy
 import sys
 
-import eviction as benchmark
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -20,6 +19,7 @@ from mlx_lm.models.cache import (
 )
 
 import mlx_paged as mp
+from benchmarks.lm import eviction as benchmark
 from mlx_paged import lm
 from mlx_paged.lm import _dense
 from mlx_paged.lm._cache import PagedCache

@@ -8,7 +8,7 @@ import pytest
 from support import DTYPES, attend, check, ids, strided
 
 import mlx_paged as mp
-from mlx_paged._problems import pack_keys, quantised, random_problem, stored_as, to_numpy
+from mlx_paged._testing.problems import pack_keys, quantised, random_problem, stored_as, to_numpy
 
 pytestmark = pytest.mark.usefixtures("backend")
 formats = pytest.mark.parametrize("stored", ["int8", "uint8", "fp8"])

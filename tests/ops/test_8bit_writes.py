@@ -6,8 +6,8 @@ import pytest
 from support import DTYPES, ids, same_bits, strided
 
 import mlx_paged as mp
-from mlx_paged import _reference
-from mlx_paged._problems import Problem, pack_keys, random_problem, to_numpy
+from mlx_paged._testing import reference
+from mlx_paged._testing.problems import Problem, pack_keys, random_problem, to_numpy
 
 pytestmark = pytest.mark.usefixtures("backend")
 formats = pytest.mark.parametrize("stored", ["int8", "uint8", "fp8"])
@@ -39,7 +39,7 @@ def test_integers_round_half_away_and_clamp():
 
 
 def test_fp8_rounds_as_mlx_does(backend):
-    sizes = _reference.decode_bytes(np.arange(127), "fp8").astype(np.float32)
+    sizes = reference.decode_bytes(np.arange(127), "fp8").astype(np.float32)
     ties = (sizes[:-1] + sizes[1:]) / 2
     beside = [np.nextafter(ties, np.float32(side)) for side in (0, 1000)]
     values = np.concatenate([sizes, ties, *beside, [464, 480, 1e30, np.inf, 1e-30]])
@@ -66,7 +66,7 @@ def test_given_scales(stored, scale_shape):
     ):
         divisor = np.broadcast_to(np.array(scale), (3, 2, 4))[slots // 4, :, slots % 4, None]
         expected = np.array(cache)
-        expected[slots // 4, :, slots % 4] = _reference.encode_bytes(
+        expected[slots // 4, :, slots % 4] = reference.encode_bytes(
             np.array(rows) / divisor, stored
         )
         np.testing.assert_array_equal(np.array(written), expected)
@@ -94,7 +94,7 @@ def test_found_scales(dtype, stored):
         found = np.abs(values).max(-1) / np.float32(448 if stored == "fp8" else 127)
         found[found == 0] = 1
         expected, expected_scales = np.array(cache), np.array(ones)
-        expected[slots // 4, :, slots % 4] = _reference.encode_bytes(
+        expected[slots // 4, :, slots % 4] = reference.encode_bytes(
             values / found[..., None], stored
         )
         expected_scales[slots // 4, :, slots % 4] = found
@@ -111,7 +111,7 @@ def test_paddle_cache_to_the_byte(view, dtype, head_dim, tokens):
     k[1, 2] = 0
     before = mx.random.randint(0, 256, (2, 3, 3, 111, head_dim), stream=mx.cpu).astype(mx.uint8)
     results = mp.write_int8_cache_kv(view(k), view(v), view(before))
-    cache, scales = _reference.write_int8_cache_kv(*map(to_numpy, (k, v, before)), 16 // k.itemsize)
+    cache, scales = reference.write_int8_cache_kv(*map(to_numpy, (k, v, before)), 16 // k.itemsize)
     for actual, expected in zip(results, [cache, *scales], strict=True):
         np.testing.assert_array_equal(np.array(actual), expected)
 

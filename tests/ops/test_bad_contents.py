@@ -8,7 +8,7 @@ import pytest
 from support import attend
 
 import mlx_paged as mp
-from mlx_paged._problems import compare, random_problem
+from mlx_paged._testing.problems import compare, random_problem
 
 pytestmark = pytest.mark.usefixtures("backend")
 

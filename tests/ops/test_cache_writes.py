@@ -6,7 +6,7 @@ import pytest
 from support import DTYPES, ids, reversed_in_memory, same_bits, strided
 
 import mlx_paged as mp
-from mlx_paged._problems import to_numpy
+from mlx_paged._testing.problems import to_numpy
 
 pytestmark = pytest.mark.usefixtures("backend")
 

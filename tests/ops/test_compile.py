@@ -5,7 +5,7 @@ import pytest
 from support import same_bits
 
 import mlx_paged as mp
-from mlx_paged._problems import random_problem
+from mlx_paged._testing.problems import random_problem
 
 pytestmark = pytest.mark.usefixtures("backend")
 

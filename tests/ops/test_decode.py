@@ -6,7 +6,7 @@ import pytest
 from support import DTYPES, attend, check, ids, same_bits
 
 import mlx_paged as mp
-from mlx_paged._problems import pack_keys, random_problem
+from mlx_paged._testing.problems import pack_keys, random_problem
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -9,7 +9,7 @@ import pytest
 from support import DTYPES, attend, check, ids, uniform_problem
 
 import mlx_paged as mp
-from mlx_paged._problems import pack_keys, random_problem, to_numpy
+from mlx_paged._testing.problems import pack_keys, random_problem, to_numpy
 
 pytestmark = pytest.mark.usefixtures("backend")
 any_split = pytest.mark.parametrize("num_splits", [None, 1, 5])

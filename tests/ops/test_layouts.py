@@ -8,7 +8,7 @@ import pytest
 from support import attend, ids, reversed_in_memory, same_bits, strided
 
 import mlx_paged as mp
-from mlx_paged._problems import Problem, pack_keys, random_problem, stored_as, to_numpy
+from mlx_paged._testing.problems import Problem, pack_keys, random_problem, stored_as, to_numpy
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -3,11 +3,11 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from harness import with_peak_bytes
 from support import attend, reversed_in_memory, same_bits, strided
 
 import mlx_paged as mp
-from mlx_paged._problems import quantised, random_problem
+from benchmarks.harness import with_peak_bytes
+from mlx_paged._testing.problems import quantised, random_problem
 
 pytestmark = pytest.mark.usefixtures("kernel_backend")
 

@@ -6,8 +6,8 @@ import pytest
 from support import DTYPES, ids, strided
 
 import mlx_paged as mp
-from mlx_paged import _reference
-from mlx_paged._problems import Problem, compare, compare_lse, random_problem, to_numpy
+from mlx_paged._testing import reference
+from mlx_paged._testing.problems import Problem, compare, compare_lse, random_problem, to_numpy
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -23,7 +23,7 @@ def test_merge(dtype, states):
     given = mx.array(outs).astype(dtype)
 
     out, lse = mp.merge_attention_states(strided(given), strided(mx.array(lses)))
-    expected_out, expected_lse = _reference.merge_states(to_numpy(given), lses.astype(np.float64))
+    expected_out, expected_lse = reference.merge_states(to_numpy(given), lses.astype(np.float64))
     assert out.dtype == dtype
     compare(out, expected_out)
     compare_lse(lse, expected_lse)

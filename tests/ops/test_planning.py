@@ -6,8 +6,9 @@ import pytest
 from support import attend, check, same_bits, strided
 
 import mlx_paged as mp
-from mlx_paged import _ext, _reference
-from mlx_paged._problems import pack_keys, random_problem
+from mlx_paged import _ext
+from mlx_paged._testing import reference as _reference
+from mlx_paged._testing.problems import pack_keys, random_problem
 
 
 def offsets(lengths):

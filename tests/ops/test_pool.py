@@ -6,7 +6,7 @@ import pytest
 from support import DTYPES, ids, same_bits
 
 import mlx_paged as mp
-from mlx_paged._problems import random_problem
+from mlx_paged._testing.problems import random_problem
 
 MB = 2**20
 

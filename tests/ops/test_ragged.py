@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import DTYPES, attend, check, ids, same_bits
 
-from mlx_paged._problems import pack_keys, random_problem, stored_as
+from mlx_paged._testing.problems import pack_keys, random_problem, stored_as
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -8,8 +8,15 @@ import pytest
 from support import DTYPES, attend, ids, reversed_in_memory, same_bits, strided
 
 import mlx_paged as mp
-from mlx_paged import _reference
-from mlx_paged._problems import compare, pack_keys, quantised, random_problem, stored_as, to_numpy
+from mlx_paged._testing import reference
+from mlx_paged._testing.problems import (
+    compare,
+    pack_keys,
+    quantised,
+    random_problem,
+    stored_as,
+    to_numpy,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -176,7 +183,7 @@ def test_a_pool_scores_its_keys_before_a_later_write(kv_cache_dtype):
     pool.write(-k, k, mx.arange(40))
     pool.eval()
     arrays = map(to_numpy, (*batch, lse))
-    compare(masses, _reference.masses(to_numpy(q), stored, *arrays, cu_seqlens_q=to_numpy(offsets)))
+    compare(masses, reference.masses(to_numpy(q), stored, *arrays, cu_seqlens_q=to_numpy(offsets)))
 
 
 def dense_problem(queries, keys, causal, dtype=mx.float16):

@@ -8,8 +8,8 @@ import pytest
 from support import DTYPES, attend, check, ids, same_bits
 
 import mlx_paged as mp
-from mlx_paged import _reference
-from mlx_paged._problems import (
+from mlx_paged._testing import reference
+from mlx_paged._testing.problems import (
     Problem,
     compare,
     pack_keys,
@@ -32,9 +32,7 @@ def rotated(rows, lengths, rope):
     options = {name.removeprefix("rope_"): value for name, value in rope.items()}
     if "freqs" in options:
         options["freqs"] = to_numpy(options["freqs"])
-    exact = _reference.rope(
-        to_numpy(rows), np.array(lengths) - 1, options.pop("dims", 0), **options
-    )
+    exact = reference.rope(to_numpy(rows), np.array(lengths) - 1, options.pop("dims", 0), **options)
     return mx.array(exact.astype(np.float32)).astype(rows.dtype)
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import attend, check, ids
 
 from mlx_paged import _ext
-from mlx_paged._problems import compare, pack_keys, quantised, random_problem, stored_as
+from mlx_paged._testing.problems import compare, pack_keys, quantised, random_problem, stored_as
 
 pytestmark = pytest.mark.usefixtures("kernel_backend")
 

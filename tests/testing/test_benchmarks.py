@@ -4,17 +4,15 @@ import json
 import os
 import sys
 
-import contenders
 import mlx.core as mx
 import numpy as np
 import pytest
-import sweep
-import sweep_report
 
+from benchmarks.ops import contenders, sweep, sweep_report
 from mlx_paged import _ext
-from mlx_paged._measure.decode import Case
-from mlx_paged._problems import compare, to_numpy
-from mlx_paged._reference import attention
+from mlx_paged._testing.decode import Case
+from mlx_paged._testing.problems import compare, to_numpy
+from mlx_paged._testing.reference import attention
 from mlx_paged._toolchain import translate
 
 TINY = Case(2, 32, head_dim=64)
@@ -111,10 +109,10 @@ def test_targets():
 
 def simulated_kernel(launch):
     """Binds by slot what the CUDA entry point passes, in its order."""
-    import vector_peer
+    from benchmarks.ops.peers import vector_peer
 
     limits = "template <typename T> struct Limits { STATIC_CONST T finite_min = -65504; };\n"
-    common = translate.flatten("common.h", [vector_peer.metal_peers.HERE.parent / "metal"])
+    common = translate.flatten("common.h", [vector_peer.metal_peers.ROOT / "metal"])
     source = translate.to_clang(common + limits + vector_peer.metal_source())
     _, parameters, _, arguments = vector_peer.cuda_entry(launch).strip().splitlines()[:4]
     names = [parameter.split()[-1] for parameter in parameters.strip(" ){").split(", ")]
@@ -148,7 +146,7 @@ def simulated_kernel(launch):
 
 @linux_only
 def test_mlx_prefill_kernel_compiles():
-    import steel_peer
+    from benchmarks.ops.peers import steel_peer
 
     assert b"entry" in steel_peer.build(80)
 
@@ -159,7 +157,7 @@ def test_mlx_prefill_kernel_compiles():
     [(2, 2, 70, ""), (2, 2, 1030, "_2pass_1"), (1, 8, 8192, "_2pass_1_gqa")],
 )
 def test_mlx_decode_kernels_are_launched_rightly(sequences, group, tokens, kernel, monkeypatch):
-    import vector_peer
+    from benchmarks.ops.peers import vector_peer
 
     monkeypatch.setenv("MLX_PAGED_SIMULATE_UNCHECKED", "1")
     with mx.stream(mx.cpu):

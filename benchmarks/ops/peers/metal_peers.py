@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_paged._toolchain import nvrtc, translate
 
 HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[2]
 INCLUDE = Path(mx.__file__).parent / "include"
 KERNELS = "mlx/backend/metal/kernels"
 
@@ -23,7 +24,7 @@ def build(metal: str, constants: dict[int, int], entry: str, architecture: int) 
         r"__global__( MSL_LAUNCH_BOUNDS\(.*?\))?", "METAL_FUNC", translate.to_cuda(metal)
     )
     source = "".join(f"#define FUNCTION_CONSTANT_{i} {value}\n" for i, value in constants.items())
-    source += translate.flatten("prelude.h", [HERE.parent / "cpp" / "launchers" / "cuda"])
+    source += translate.flatten("prelude.h", [ROOT / "cpp" / "launchers" / "cuda"])
     source += translate.flatten("peer_prelude.h", [HERE])
     source += functions.replace("__grid_constant__", "").replace(
         "clang loop unroll(full)", "unroll"

@@ -4,12 +4,13 @@ import struct
 import tempfile
 from pathlib import Path
 
-import metal_peers
 import mlx.core as mx
 import numpy as np
-from harness import HEAD_DIM, HEADS, KV_HEADS, SCALE, Layer
 
 from mlx_paged._toolchain import translate
+
+from ...harness import HEAD_DIM, HEADS, KV_HEADS, SCALE, Layer
+from . import metal_peers
 
 STEEL = f"{metal_peers.KERNELS}/steel"
 # Headers that the kernel includes and hardly uses, with what stands in for them.

@@ -8,12 +8,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 import torch
-from harness import KV_HEADS, ON_GPU, median_seconds, time_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mlx_paged._measure.decode import SHARPNESS, Case
-from mlx_paged._measure.workload import ROTATED_BYTES, expect_close
-from mlx_paged._problems import type_name
+from mlx_paged._testing.decode import SHARPNESS, Case
+from mlx_paged._testing.problems import type_name
+from mlx_paged._testing.workload import ROTATED_BYTES, expect_close
+
+from ...harness import KV_HEADS, ON_GPU, median_seconds, time_call
 
 sdpa: Any = torch.nn.functional.scaled_dot_product_attention
 

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-import metal_peers
 import mlx.core as mx
-from harness import Layer
 
 from mlx_paged._toolchain import translate
+
+from ...harness import Layer
+from . import metal_peers
 
 LANES = 32
 BLOCKS_CONSTANT = 26

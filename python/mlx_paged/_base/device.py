@@ -5,7 +5,7 @@ import os
 
 import mlx.core as mx
 
-from . import _ext
+from .extension import _ext
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,16 @@
-"""MLX has no stable C++ ABI: with another version the extension fails to load, or misbehaves."""
+"""Loads the extension, after checking that it was built for the MLX that is installed.
+
+MLX has no stable C++ ABI: with another version the extension fails to load, or misbehaves.
+"""
 
 import mlx.core as mx
 
+__all__ = ["_ext"]
 
-def check_mlx_version() -> None:
+
+def _check_mlx_version() -> None:
     try:
-        from ._build import MLX_VERSION
+        from .._build import MLX_VERSION
     except ImportError as error:
         raise ImportError(
             "This copy of mlx_paged has not been built. Run `pip install .` in its repository, and "
@@ -19,3 +24,8 @@ def check_mlx_version() -> None:
             f"Run `pip install mlx=={MLX_VERSION}` (on Linux with your back end's extra, such as "
             f"'mlx[cpu]=={MLX_VERSION}'), or install a release of mlx-paged for MLX {installed}."
         )
+
+
+_check_mlx_version()
+
+from .. import _ext  # noqa: E402

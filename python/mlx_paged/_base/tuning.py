@@ -11,7 +11,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import __version__, _device, _ext
+from . import device
+from .extension import _ext
+from .version import __version__
 
 FORMAT = 1
 CHOICES = {
@@ -57,7 +59,7 @@ def load() -> None:
 
 
 def describe() -> str:
-    if not _device.runs_kernels():
+    if not device.runs_kernels():
         return "none on a CPU"
     return f"{as_text(_ext.tuning())} ({_origin})"
 
@@ -98,8 +100,8 @@ def store(tuning: Tuning) -> Path | None:
 
 def _key() -> str:
     """Names the GPU, if there is one, whichever device is the default for now."""
-    with mx.stream(mx.gpu if mx.is_available(mx.gpu) and not _device.is_simulated() else mx.cpu):
-        return f"mlx-paged {__version__} on {_device.describe()}"
+    with mx.stream(mx.gpu if mx.is_available(mx.gpu) and not device.is_simulated() else mx.cpu):
+        return f"mlx-paged {__version__} on {device.describe()}"
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from . import _ext
-from ._types import Arguments
+from .extension import _ext
+from .types import Arguments
 
 _LONGEST_CONTEXT = 2**30
 

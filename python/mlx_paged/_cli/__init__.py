@@ -3,14 +3,15 @@
 import argparse
 import sys
 
-from . import __version__, _bench, _check, _generate, _serve, _tune
+from .._base.version import __version__
+from . import bench, check, generate, serve, tune
 
 _COMMANDS = {
-    "check": _check,
-    "bench": _bench,
-    "tune": _tune,
-    "generate": _generate,
-    "serve": _serve,
+    "check": check,
+    "bench": bench,
+    "tune": tune,
+    "generate": generate,
+    "serve": serve,
 }
 
 

@@ -5,12 +5,13 @@ import json
 import sys
 from typing import Any
 
-from . import __version__, _device, _tuning
-from ._build import MLX_VERSION
-from ._measure.bandwidth import measure_bandwidth
-from ._measure.decode import Case, measure
-from ._measure.report import describe_error, duration, progress, rate, table
-from ._measure.workload import BLOCK_SIZE, HEAD_DIM, HEADS, KV_HEADS, release_memory
+from .._base import device, tuning
+from .._base.version import __version__
+from .._build import MLX_VERSION
+from .._testing.bandwidth import measure_bandwidth
+from .._testing.decode import Case, measure
+from .._testing.report import describe_error, duration, progress, rate, table
+from .._testing.workload import BLOCK_SIZE, HEAD_DIM, HEADS, KV_HEADS, release_memory
 
 # No cache is above 512 MB, which with its copies suits a Mac of 8 GB.
 CASES = [
@@ -26,15 +27,15 @@ CASES = [
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
-    _device.add_option(parser)
+    device.add_option(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        _device.select(arguments)
-        if _device.is_simulated():
+        device.select(arguments)
+        if device.is_simulated():
             raise ValueError("the simulator's times mean nothing. Unset MLX_PAGED_SIMULATE.")
         report = _measure_all()
     except (RuntimeError, ValueError) as error:
@@ -58,8 +59,8 @@ def _measure_all() -> dict[str, Any]:
     return {
         "version": __version__,
         "mlx_version": MLX_VERSION,
-        "device": _device.describe(),
-        "tuning": _tuning.describe(),
+        "device": device.describe(),
+        "tuning": tuning.describe(),
         "bandwidth": bandwidth,
         "bandwidth_by_method": rates,
         "results": results,

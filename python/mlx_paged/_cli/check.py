@@ -6,13 +6,14 @@ import platform
 import textwrap
 import time
 
-from . import __version__, _device, _tuning
-from ._build import MLX_VERSION
-from ._families import FAMILIES
+from .._base import device, tuning
+from .._base.version import __version__
+from .._build import MLX_VERSION
+from .._testing.families import FAMILIES
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
-    _device.add_option(parser)
+    device.add_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -22,9 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("MLX_")]
     print(f"Environment: {' '.join(sorted(settings)) or 'no MLX_ variables'}")
     try:
-        _device.select(arguments)
-        print(f"Device: {_device.describe()}")
-        print(f"Tuning: {_tuning.describe()}\n")
+        device.select(arguments)
+        print(f"Device: {device.describe()}")
+        print(f"Tuning: {tuning.describe()}\n")
     except (RuntimeError, ValueError) as error:
         print(f"Device: FAIL\n{error}")
         return 1

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ._budget import OutOfBlocksError
-from ._eviction import Eviction
+from .._kv.budget import OutOfBlocksError
+from .._kv.eviction import Eviction
 
 # Prompt tokens per forward pass, and so between two reports of progress.
 _CHUNK = 512
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from . import lm  # mlx-lm is an extra, and slow to import
+    from .. import lm  # mlx-lm is an extra, and slow to import
 
     texts = _read_prompts(arguments.prompt)
     model, tokenizer = _load(arguments.model)
@@ -171,7 +171,7 @@ def _search(
     model: Any, tokenizer: Any, prompts: list[Any], arguments: argparse.Namespace, meter: _Meter
 ) -> Iterator[_Piece]:
     """The best beam is known only at the end, so each reply comes whole."""
-    from . import lm
+    from .. import lm
 
     times = []
 

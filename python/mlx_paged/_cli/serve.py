@@ -15,8 +15,8 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        from . import lm  # noqa: F401  Without mlx-lm, its error says what to install.
-        from ._server import flags, http
+        from .. import lm  # noqa: F401  Without mlx-lm, its error says what to install.
+        from .._server import flags, http
 
         options = flags.parse(arguments.flags, __doc__)
         logging.basicConfig(

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from . import _device, _ext, _families, _tuning
-from ._measure.report import describe_error, progress, table
-from ._measure.timing import calls_per_round, time_layer
-from ._measure.workload import HEADS, KV_HEADS, Workload, make_workload, release_memory
-from ._tuning import CHOICES, Tuning
+from .._base import device
+from .._base import tuning as _tuning
+from .._base.extension import _ext
+from .._base.tuning import CHOICES, Tuning
+from .._testing import families
+from .._testing.report import describe_error, progress, table
+from .._testing.timing import calls_per_round, time_layer
+from .._testing.workload import HEADS, KV_HEADS, Workload, make_workload, release_memory
 
 _STEPS = len(CHOICES) + 1
 
@@ -33,7 +36,7 @@ class Batch(NamedTuple):
 
     def workload(self) -> Workload:
         # The simulator only shows that tuning works, and is slow.
-        kv_heads, shrink, copies = (1, 256, 1) if _device.is_simulated() else (KV_HEADS, 1, 0)
+        kv_heads, shrink, copies = (1, 256, 1) if device.is_simulated() else (KV_HEADS, 1, 0)
         return make_workload(
             [self.tokens // shrink] * min(self.sequences, 2 * kv_heads),
             copies=copies,
@@ -51,15 +54,15 @@ BATCHES = {
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
-    _device.add_option(parser)
+    device.add_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        _device.select(arguments)
-        print(f"Device: {_device.describe()}", flush=True)
-        if _device.runs_kernels():
+        device.select(arguments)
+        print(f"Device: {device.describe()}", flush=True)
+        if device.runs_kernels():
             _tune_and_store()
         else:
             print("There is nothing to tune on a CPU.")
@@ -82,7 +85,7 @@ def _tune_and_store() -> None:
 
     winners = _choose(defaults)
     progress(_STEPS, _STEPS, "checking any winners on every kernel family")
-    if winners and (fault := _fault_of(winners, _families.FAMILIES.values())):
+    if winners and (fault := _fault_of(winners, families.FAMILIES.values())):
         raise RuntimeError(f"{_tuning.as_text(winners)} fails, so nothing is stored. {fault}")
     if aside := _tuning.store(winners):
         print(f"What was in {file} could not be read, and is now in {aside}")
@@ -122,7 +125,7 @@ def _choose(defaults: Tuning) -> Tuning:
 def _timed_kernels() -> None:
     """Each count of rows that picks a variant, with a context long enough to split."""
     for heads in (1, 2, 4):
-        _families.attention([1100, 37], dtype=mx.bfloat16, heads=heads, kv_heads=1, head_dim=128)
+        families.attention([1100, 37], dtype=mx.bfloat16, heads=heads, kv_heads=1, head_dim=128)
 
 
 def _fault_of(tuning: Tuning, checks: Iterable[Callable[[], None]]) -> str | None:

@@ -5,10 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import _ext
-from .._attention import attend, merge_attention_states
-from .._pool import KVPool, _outside_tracing
-from .._types import Arguments, Stream
+from .._base.checks import outside_tracing
+from .._base.extension import _ext
+from .._base.types import Arguments, Stream
+from .._ops.attention import attend, merge_attention_states
+from .._ops.pool import KVPool
 from .local import LocalAttention, State
 from .shard import ContextShard
 
@@ -89,7 +90,7 @@ def context_parallel_attention(
 def _open(cache: object, arguments: Arguments) -> tuple[Callable[[Arguments], State], int]:
     """Checks the arguments. Returns `paged_attention` on this cache, and its block size."""
     if isinstance(cache, KVPool):
-        _check(cache._with_caches(_outside_tracing(_OPERATION), arguments))
+        _check(cache._with_caches(outside_tracing(_OPERATION), arguments))
         return lambda call: cache._attend(_OPERATION, call), cache.block_size
     if not isinstance(cache, tuple | list) or len(cache) != 2:
         raise TypeError(

@@ -12,8 +12,8 @@ from functools import cached_property
 
 import mlx.core as mx
 
-from .. import _ext
-from .._types import Arguments
+from .._base.extension import _ext
+from .._base.types import Arguments
 from .shard import ContextShard, sequences_of, table_entries
 
 State = list[mx.array]  # out and lse

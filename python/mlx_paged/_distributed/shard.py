@@ -7,9 +7,9 @@ from typing import overload
 
 import mlx.core as mx
 
-from .. import _ext
-from .._pool import _count
-from .._types import Stream, expect_array
+from .._base.checks import expect_array, expect_count
+from .._base.extension import _ext
+from .._base.types import Stream
 
 
 class ContextShard:
@@ -37,7 +37,9 @@ class ContextShard:
         self._group = mx.distributed.init() if group is None else group
         rank, size = self._group.rank(), self._group.size()
         given = stripe if isinstance(stripe, Sequence) else [stripe] * size
-        self._stripes = tuple(_count("ContextShard", "stripe", each, least=0) for each in given)
+        self._stripes = tuple(
+            expect_count("ContextShard", "stripe", each, least=0) for each in given
+        )
         if len(given) != size or not any(given):
             raise ValueError(
                 f"[ContextShard] stripe must be one number, or one for each of the {size} ranks, "
@@ -58,12 +60,12 @@ class ContextShard:
 
     def rank_of(self, position: int) -> int:
         """The rank that holds a sequence's token at ``position``."""
-        position = _count("ContextShard.rank_of", "position", position, least=0)
+        position = expect_count("ContextShard.rank_of", "position", position, least=0)
         return bisect.bisect_right(self._bounds, position % self._round) - 1
 
     def local_length(self, length: int) -> int:
         """How many of a sequence's first ``length`` tokens this rank holds."""
-        return self._held(_count("ContextShard.local_length", "length", length, least=0))
+        return self._held(expect_count("ContextShard.local_length", "length", length, least=0))
 
     def slot_mapping(
         self,
@@ -84,7 +86,7 @@ class ContextShard:
             stream: The stream or device to run on.
         """
         operation = "ContextShard.slot_mapping"
-        block_size = _count(operation, "block_size", block_size, least=1)
+        block_size = expect_count(operation, "block_size", block_size, least=1)
         with mx.stream(_ext.stream(operation, {"stream": stream})):
             positions = _indices(operation, "positions", positions, "[T]")
             sequences, count = mx.arange(len(positions)), len(positions)

@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ._blocks import BlockGroup, Growth
-from ._planning import AttentionPlan, plan_attention
-from ._pool import KVPool
-from ._types import expect_array
+from .._base.checks import expect_array
+from .._ops.planning import AttentionPlan, plan_attention
+from .._ops.pool import KVPool
+from .blocks import BlockGroup, Growth
 
 # Reading a prefix once takes a second attention and a merge, which a shorter one does not repay.
 _LEAST_SHARED_TOKENS = 512

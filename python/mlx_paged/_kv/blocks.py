@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ._pool import KVPool
+from .._ops.pool import KVPool
 
 # A small pool grows by this many tokens at least, or it would be copied every few steps.
 _LEAST_GROWTH = 256

@@ -4,7 +4,7 @@ import os
 
 import mlx.core as mx
 
-from ._blocks import BlockGroup
+from .blocks import BlockGroup
 
 # Of the memory that is left. The rest is for activations, and for a layer while it grows.
 _DEFAULT_SHARE = 0.75

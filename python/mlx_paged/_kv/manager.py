@@ -4,34 +4,18 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, NoReturn
 
 import mlx.core as mx
 
-from ._batch import BatchStep, GroupStep
-from ._blocks import BlockGroup, BlockTable, Growth
-from ._budget import OutOfBlocksError, bytes_of, default_budget, fit_pools
-from ._eviction import EvictingGroup, EvictingStep, Eviction, lay_out
-from ._pool import KVPool, _count, _outside_tracing
-from ._sequence import PagedSequence
-from ._types import expect_array
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """The shape of one attention layer's cache, as :class:`KVPool` takes it.
-
-    With a ``window``, a query sees itself and the ``window - 1`` tokens before it, and older blocks
-    are freed.
-    """
-
-    num_kv_heads: int
-    head_dim: int
-    _: KW_ONLY
-    dtype: mx.Dtype
-    v_head_dim: int | None = None
-    window: int | None = None
+from .._base.checks import expect_array, expect_count, outside_tracing
+from .._ops.pool import KVPool
+from .batch import BatchStep, GroupStep
+from .blocks import BlockGroup, BlockTable, Growth
+from .budget import OutOfBlocksError, bytes_of, default_budget, fit_pools
+from .eviction import EvictingGroup, EvictingStep, Eviction, lay_out
+from .layer_spec import LayerSpec
+from .sequence import PagedSequence
 
 
 class Usage(NamedTuple):
@@ -71,10 +55,12 @@ class BlockManager:
     ) -> None:
         operation = "BlockManager"
         self._layers = tuple(layers)
-        block_size = _count(operation, "block_size", block_size, least=1)
-        trim_margin = _count(operation, "trim_margin", trim_margin, least=0)
+        block_size = expect_count(operation, "block_size", block_size, least=1)
+        trim_margin = expect_count(operation, "trim_margin", trim_margin, least=0)
         self._max_bytes = (
-            default_budget() if max_bytes is None else _count(operation, "max_bytes", max_bytes, 1)
+            default_budget()
+            if max_bytes is None
+            else expect_count(operation, "max_bytes", max_bytes, 1)
         )
         layout = None if eviction is None else lay_out(operation, eviction, block_size)
         self._pool_makers: list[Callable[[int], KVPool]] = []
@@ -86,7 +72,7 @@ class BlockManager:
                     f"[{operation}] layers[{index}] must be a LayerSpec, but is {kind}."
                 )
             if spec.window is not None:
-                _count(operation, f"layers[{index}].window", spec.window, least=1)
+                expect_count(operation, f"layers[{index}].window", spec.window, least=1)
             by_window.setdefault(spec.window, []).append(index)
             self._pool_makers.append(
                 functools.partial(
@@ -154,7 +140,7 @@ class BlockManager:
         Raises:
             OutOfBlocksError: If the blocks do not fit in ``max_bytes``.
         """
-        operation = _outside_tracing("BlockManager.append")
+        operation = outside_tracing("BlockManager.append")
         with self._lock:
             counts = self._checked_counts(operation, sequences, counts)
             growths = self._growths(operation, sequences, counts)
@@ -178,8 +164,8 @@ class BlockManager:
         Raises:
             OutOfBlocksError: If the blocks do not fit in ``max_bytes``.
         """
-        operation = _outside_tracing("BlockManager.restore")
-        length = _count(operation, "length", length, least=0)
+        operation = outside_tracing("BlockManager.restore")
+        length = expect_count(operation, "length", length, least=0)
         if len(contents) != len(self._layers):
             raise ValueError(
                 f"[{operation}] contents must have {len(self._layers)} entries, one for each "
@@ -206,7 +192,7 @@ class BlockManager:
 
     def shrink(self) -> None:
         """Returns the memory of all free blocks, by moving the others together."""
-        _outside_tracing("BlockManager.shrink")
+        outside_tracing("BlockManager.shrink")
         with self._lock:
             self._collect()
             self._end_step()
@@ -257,7 +243,7 @@ class BlockManager:
             raise ValueError(f"[{operation}] A sequence comes twice. Fork it to continue it twice.")
         if not hasattr(counts, "__len__"):
             counts = [counts] * len(sequences)
-        checked = [_count(operation, "each of counts", count, least=0) for count in counts]  # type: ignore[union-attr]
+        checked = [expect_count(operation, "each of counts", count, least=0) for count in counts]  # type: ignore[union-attr]
         if len(checked) != len(sequences):
             raise ValueError(
                 f"[{operation}] counts must have one entry for each of the {len(sequences)} "

@@ -1,14 +1,28 @@
 """A handle on one sequence's blocks."""
 
-from typing import TYPE_CHECKING, NoReturn
+import collections
+import threading
+from typing import NoReturn, Protocol
 
 import mlx.core as mx
 
-from ._blocks import BlockGroup, BlockTable
-from ._pool import _count
+from .._base.checks import expect_count
+from .._ops.pool import KVPool
+from .blocks import BlockGroup, BlockTable
+from .layer_spec import LayerSpec
 
-if TYPE_CHECKING:
-    from ._manager import BlockManager
+
+class _Manager(Protocol):
+    """What a sequence uses of its `BlockManager`."""
+
+    _lock: "threading.RLock"
+    _groups: list[BlockGroup]
+    _freed: collections.deque[list[BlockTable]]
+
+    @property
+    def layers(self) -> tuple[LayerSpec, ...]: ...
+    def _flush(self) -> None: ...
+    def _make_pool(self, layer: int, num_blocks: int) -> KVPool: ...
 
 
 class PagedSequence:
@@ -18,7 +32,7 @@ class PagedSequence:
     garbage collected.
     """
 
-    def __init__(self, manager: "BlockManager", tables: list[BlockTable], length: int) -> None:
+    def __init__(self, manager: _Manager, tables: list[BlockTable], length: int) -> None:
         self._manager, self._length = manager, length
         self._tables: list[BlockTable] | None = tables
 
@@ -47,7 +61,7 @@ class PagedSequence:
         """Removes the last ``count`` tokens."""
         operation = "PagedSequence.trim"
         held = self._held(operation)
-        count = _count(operation, "count", count, least=0)
+        count = expect_count(operation, "count", count, least=0)
         if count > self.max_trim:
             cause = "eviction" if self.evicted else "a window"
             reason = "" if count > self._length else f", and {cause} has freed the older ones"

@@ -6,17 +6,19 @@ from typing import Any, Literal, overload
 
 import mlx.core as mx
 
-from . import _ext, _validation
-from ._planning import AttentionPlan
-from ._types import Arguments, Scale, Stream, expect_array
+from .._base import validation
+from .._base.checks import expect_array
+from .._base.extension import _ext
+from .._base.types import Arguments, Scale, Stream
+from .planning import AttentionPlan
 
 
 def attend(
     operation: str, arguments: Arguments, pooled: bool = False, in_partitions: bool = False
 ) -> list[mx.array]:
     results = _ext.attention(operation, arguments, pooled=pooled, in_partitions=in_partitions)
-    if _validation.is_enabled():
-        _validation.check_batch(operation, arguments)
+    if validation.is_enabled():
+        validation.check_batch(operation, arguments)
     return results
 
 
@@ -126,8 +128,8 @@ def paged_attention(  # type: ignore[misc]
         cache_indirection, num_splits, plan, return_lse, stream,
     )  # fmt: skip
     results = _ext.attention_by_position("paged_attention", _PARAMETERS, values)
-    if _validation.is_enabled():
-        _validation.check_batch("paged_attention", locals())
+    if validation.is_enabled():
+        validation.check_batch("paged_attention", locals())
     return (results[0], results[1]) if return_lse else results[0]
 
 

@@ -4,14 +4,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import _ext, _validation
-from ._types import Arguments, Stream
+from .._base import validation
+from .._base.extension import _ext
+from .._base.types import Arguments, Stream
 
 
 def step(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
     results = _ext.step(operation, arguments, pooled=pooled)
-    if _validation.is_enabled():
-        _validation.check_batch(operation, arguments, is_step=True)
+    if validation.is_enabled():
+        validation.check_batch(operation, arguments, is_step=True)
     return results
 
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from . import _ext, _validation
-from ._types import Stream
+from .._base import validation
+from .._base.extension import _ext
+from .._base.types import Stream
 
 
 class AttentionPlan(NamedTuple):
@@ -40,8 +41,8 @@ def plan_attention(
     """
     arguments = locals()
     plan = AttentionPlan(*_ext.plan("plan_attention", arguments))
-    if _validation.is_enabled():
-        _validation.check_batch("plan_attention", arguments)
+    if validation.is_enabled():
+        validation.check_batch("plan_attention", arguments)
     return plan
 
 

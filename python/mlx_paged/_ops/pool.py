@@ -1,12 +1,14 @@
 """One layer's cache, written in place."""
 
-import operator
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from . import _attention, _cache, _ext, _prefix, _scores, _step, _validation
-from ._types import Arguments, Stream
+from .._base import validation
+from .._base.checks import expect_count, outside_tracing
+from .._base.extension import _ext
+from .._base.types import Arguments, Stream
+from . import attention, decode_step, scores, shared_prefix, writes
 
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _STORAGE_TYPES = {"int8": mx.int8, "fp8": mx.uint8}
@@ -46,7 +48,7 @@ class KVPool:
         v_head_dim: int | None = None,
         kv_cache_dtype: str = "auto",
     ) -> None:
-        operation = _outside_tracing("KVPool")
+        operation = outside_tracing("KVPool")
         if not isinstance(dtype, mx.Dtype) or dtype not in _FLOAT_TYPES:
             raise ValueError(
                 f"[KVPool] dtype must be mx.float32, mx.float16 or mx.bfloat16, but is {dtype}."
@@ -56,10 +58,10 @@ class KVPool:
                 "[KVPool] kv_cache_dtype must be 'auto', 'int8' or 'fp8', "
                 f"but is {kv_cache_dtype!r}."
             )
-        block_size = _count(operation, "block_size", block_size, least=1)
+        block_size = expect_count(operation, "block_size", block_size, least=1)
         shape = (
             _block_count(operation, num_blocks, block_size),
-            _count(operation, "num_kv_heads", num_kv_heads, least=1),
+            expect_count(operation, "num_kv_heads", num_kv_heads, least=1),
             block_size,
         )
         head_dim = _head_size("head_dim", head_dim)
@@ -94,16 +96,16 @@ class KVPool:
         self, k: mx.array, v: mx.array, slot_mapping: mx.array, *, stream: Stream = None
     ) -> None:
         """Stores ``k`` and ``v``, ``[T, Hkv, D]``, as :func:`reshape_and_cache` does."""
-        operation = _outside_tracing("KVPool.write")
+        operation = outside_tracing("KVPool.write")
         arguments = {"k": k, "v": v, "slot_mapping": slot_mapping, "stream": stream}
-        self._arrays = _cache.write(operation, self._with_caches(operation, arguments), pooled=True)
+        self._arrays = writes.write(operation, self._with_caches(operation, arguments), pooled=True)
 
     def attend(
         self, q: mx.array, block_tables: mx.array | None, context_lens: mx.array, **options: Any
     ) -> Any:
         """:func:`paged_attention` over this pool, with its options and its result."""
         arguments = {"q": q, "block_tables": block_tables, "context_lens": context_lens, **options}
-        out, lse = self._attend(_outside_tracing("KVPool.attend"), arguments)
+        out, lse = self._attend(outside_tracing("KVPool.attend"), arguments)
         return (out, lse) if options.get("return_lse") else out
 
     def step(
@@ -116,10 +118,10 @@ class KVPool:
         **options: Any,
     ) -> mx.array:
         """:func:`masked_multihead_attention` on this pool, with its options; returns the output."""
-        operation = _outside_tracing("KVPool.step")
+        operation = outside_tracing("KVPool.step")
         batch = {"q": q, "k": k, "v": v, "block_tables": block_tables, "context_lens": context_lens}
         arguments = self._with_caches(operation, batch | options)
-        out, *self._arrays = _step.step(operation, arguments, pooled=True)
+        out, *self._arrays = decode_step.step(operation, arguments, pooled=True)
         return out
 
     def attend_shared_prefix(
@@ -135,8 +137,8 @@ class KVPool:
     ) -> Any:
         """:func:`shared_prefix_attention` over this pool, with its options and its result."""
         arguments = dict(locals())
-        operation = _outside_tracing("KVPool.attend_shared_prefix")
-        return _prefix.attend_in_halves(
+        operation = outside_tracing("KVPool.attend_shared_prefix")
+        return shared_prefix.attend_in_halves(
             operation, lambda half: self._attend(operation, half), arguments, options
         )
 
@@ -149,30 +151,30 @@ class KVPool:
         **options: Any,
     ) -> mx.array:
         """:func:`paged_attention_scores` over this pool, with its options."""
-        operation = _outside_tracing("KVPool.scores")
+        operation = outside_tracing("KVPool.scores")
         batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens, "lse": lse}
         arguments = self._with_caches(operation, batch | options)
-        masses, *self._arrays = _scores.sum_masses(operation, arguments, pooled=True)
+        masses, *self._arrays = scores.sum_masses(operation, arguments, pooled=True)
         return masses
 
     def gather(self, slot_mapping: mx.array, *, stream: Stream = None) -> tuple[mx.array, mx.array]:
         """Returns the keys and values in the slots, ``[T, Hkv, D]``; zeros outside the pool."""
-        operation = _outside_tracing("KVPool.gather")
+        operation = outside_tracing("KVPool.gather")
         arguments = {"slot_mapping": slot_mapping, "stream": stream}
         k, v, *arrays = _ext.gather(operation, self._with_caches(operation, arguments), self._dtype)
-        if _validation.is_enabled():
-            _validation.check_slots(operation, slot_mapping, arrays[0])
+        if validation.is_enabled():
+            validation.check_slots(operation, slot_mapping, arrays[0])
         self._arrays = arrays
         return k, v
 
     def copy_blocks(self, src: mx.array, dst: mx.array, *, stream: Stream = None) -> None:
         """Copies block ``src[i]`` to block ``dst[i]``, as :func:`copy_blocks` does."""
         arguments = {"caches": self._arrays, "src": src, "dst": dst, "stream": stream}
-        self._arrays = _cache.copy(_outside_tracing("KVPool.copy_blocks"), arguments, pooled=True)
+        self._arrays = writes.copy(outside_tracing("KVPool.copy_blocks"), arguments, pooled=True)
 
     def resize(self, num_blocks: int, *, stream: Stream = None) -> None:
         """Keeps the blocks that still fit, and adds blocks of zeros. This copies the pool."""
-        operation = _outside_tracing("KVPool.resize")
+        operation = outside_tracing("KVPool.resize")
         num_blocks = _block_count(operation, num_blocks, self.block_size)
         if num_blocks != self.num_blocks:
             with mx.stream(_ext.stream(operation, {"stream": stream})):
@@ -180,7 +182,7 @@ class KVPool:
 
     def eval(self) -> None:
         """Evaluates pending writes."""
-        _outside_tracing("KVPool.eval")
+        outside_tracing("KVPool.eval")
         mx.eval(self._arrays)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -244,7 +246,7 @@ class KVPool:
 
     def _attend(self, operation: str, arguments: Arguments) -> list[mx.array]:
         arguments = self._with_caches(operation, arguments)
-        out, lse, *self._arrays = _attention.attend(operation, arguments, pooled=True)
+        out, lse, *self._arrays = attention.attend(operation, arguments, pooled=True)
         return [out, lse]
 
 
@@ -255,25 +257,8 @@ def _resized(cache: mx.array, num_blocks: int) -> mx.array:
     return mx.concatenate([cache, mx.broadcast_to(mx.array(0, cache.dtype), added)])
 
 
-def _outside_tracing(operation: str) -> str:
-    if _ext.is_tracing():
-        raise RuntimeError(
-            f"[{operation}] A pool changes in place, so it cannot be used inside mx.compile or "
-            "another transformation. Use reshape_and_cache and paged_attention there."
-        )
-    return operation
-
-
-def _count(operation: str, name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(
-            f"[{operation}] {name} must be an int of at least {least}, but is {value!r}."
-        )
-    return operator.index(value)
-
-
 def _block_count(operation: str, num_blocks: int, block_size: int) -> int:
-    num_blocks = _count(operation, "num_blocks", num_blocks, least=0)
+    num_blocks = expect_count(operation, "num_blocks", num_blocks, least=0)
     if num_blocks * block_size > _MOST_SLOTS:
         raise ValueError(
             f"[{operation}] num_blocks times block_size must be at most {_MOST_SLOTS}, "
@@ -283,7 +268,7 @@ def _block_count(operation: str, num_blocks: int, block_size: int) -> int:
 
 
 def _head_size(name: str, value: int) -> int:
-    size = _count("KVPool", name, value, least=8)
+    size = expect_count("KVPool", name, value, least=8)
     if size % 8 or size > _LARGEST_HEAD:
         raise ValueError(
             f"[KVPool] {name} must be a multiple of 8, up to {_LARGEST_HEAD}, but is {size}."

@@ -2,14 +2,15 @@
 
 import mlx.core as mx
 
-from . import _ext, _validation
-from ._types import Arguments, Scale, Stream
+from .._base import validation
+from .._base.extension import _ext
+from .._base.types import Arguments, Scale, Stream
 
 
 def sum_masses(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
     results = _ext.scores(operation, arguments, pooled=pooled)
-    if _validation.is_enabled():
-        _validation.check_batch(operation, arguments)
+    if validation.is_enabled():
+        validation.check_batch(operation, arguments)
     return results
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import _ext
-from ._attention import attend
-from ._types import Arguments, Stream, expect_array
+from .._base.checks import expect_array
+from .._base.extension import _ext
+from .._base.types import Arguments, Stream
+from .attention import attend
 
 # The options that are not here hang on positions, which differ between the two halves.
 _BOTH_HALVES = ("scale", "softcap", "kv_cache_dtype", "k_scale", "v_scale")

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from . import _ext, _validation
-from ._types import Arguments, Scale, Stream
+from .._base import validation
+from .._base.extension import _ext
+from .._base.types import Arguments, Scale, Stream
 
 
 def write(
     operation: str, arguments: Arguments, pooled: bool = False, finds_scales: bool = False
 ) -> list[mx.array]:
     caches = _ext.write(operation, arguments, pooled=pooled, finds_scales=finds_scales)
-    if _validation.is_enabled():
-        _validation.check_slots(operation, arguments["slot_mapping"], arguments["k_cache"])
+    if validation.is_enabled():
+        validation.check_slots(operation, arguments["slot_mapping"], arguments["k_cache"])
     return caches
 
 
 def copy(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
     caches = _ext.copy(operation, arguments, pooled=pooled)
-    if _validation.is_enabled():
-        _validation.check_copies(operation, arguments)
+    if validation.is_enabled():
+        validation.check_copies(operation, arguments)
     return caches
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from mlx_lm.models import cache as stock
 from numpy.typing import NDArray
 
-from .._sequence import PagedSequence
+from .._kv.sequence import PagedSequence
 from ..lm._cache import PagedCache, paged_leaves
 from ..lm._trees import leaves
 

@@ -1,1 +1,1 @@
-"""Workloads and timing, for `mlx-paged bench`, `mlx-paged tune` and benchmarks/."""
+"""The reference, problems, workloads and timing, for the commands, tests/ and benchmarks/."""

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .. import _ext
+from .._base.extension import _ext
 from . import workload
 from .timing import on_gpu, time_call, time_layer
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .._problems import to_numpy
+from .problems import to_numpy
 from .report import name_of
 from .timing import Layer, on_gpu, time_layer
 from .workload import HEAD_DIM, HEADS, KV_HEADS, Workload, dense_sdpa, expect_close, make_workload

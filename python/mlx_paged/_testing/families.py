@@ -7,8 +7,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from . import _attention, _cache, _planning, _pool, _reference, _scores, _step
-from ._problems import compare, compare_lse, pack_keys, quantised, random_problem, to_numpy
+from .._ops import attention as _attention
+from .._ops import decode_step, planning, scores, writes
+from .._ops import pool as _pool
+from . import reference
+from .problems import compare, compare_lse, pack_keys, quantised, random_problem, to_numpy
 
 
 def attention(lengths: Sequence[int], queries: Sequence[int] | None = None, **given: Any) -> None:
@@ -68,9 +71,9 @@ def paddle_cache() -> None:
     rows = np.random.default_rng(0).standard_normal((2, 2, 3, 20, 80), np.float32)
     k, v = mx.array(rows).astype(mx.float16)
     empty = mx.zeros((2, 2, 3, 24, 80), mx.uint8)
-    cache, scales = _reference.write_int8_cache_kv(to_numpy(k), to_numpy(v), to_numpy(empty), x=8)
+    cache, scales = reference.write_int8_cache_kv(to_numpy(k), to_numpy(v), to_numpy(empty), x=8)
     for actual, expected in zip(
-        _cache.write_int8_cache_kv(k, v, empty), [cache, *scales], strict=True
+        writes.write_int8_cache_kv(k, v, empty), [cache, *scales], strict=True
     ):
         np.testing.assert_array_equal(to_numpy(actual), expected)
 
@@ -85,10 +88,10 @@ def fused_step() -> None:
         None,
         mx.array(lengths),
     ]
-    out, *_ = _step.masked_multihead_attention(*arrays, rope_dims=64, cyclic_window=20)
-    q, k = (_reference.rope(rows, position, 64) for rows in (q, k))
+    out, *_ = decode_step.masked_multihead_attention(*arrays, rope_dims=64, cyclic_window=20)
+    q, k = (reference.rope(rows, position, 64) for rows in (q, k))
     k_cache[:, :, 3], v_cache[:, :, 3] = k, v
-    compare(out, _reference.attention(q, k_cache, v_cache, None, lengths, cyclic_window=20)[0])
+    compare(out, reference.attention(q, k_cache, v_cache, None, lengths, cyclic_window=20)[0])
 
 
 def attention_masses() -> None:
@@ -98,7 +101,7 @@ def attention_masses() -> None:
     for problem in (random_problem(*_RAGGED, dtype=mx.bfloat16, head_dim=128), large):
         q, k_cache, _, tables, lengths = problem.arrays
         lse = mx.array(problem.expected()[1]).astype(mx.float32)
-        masses = _scores.paged_attention_scores(
+        masses = scores.paged_attention_scores(
             q, k_cache, tables, lengths, lse, **problem.score_options
         )
         compare(masses, problem.expected_masses(lse))
@@ -110,7 +113,7 @@ def merging() -> None:
     lses = mx.array(rng.standard_normal((3, 5, 6), np.float32))
     lses[1, 2] = -mx.inf
     out, lse = _attention.merge_attention_states(outs, lses)
-    expected_out, expected_lse = _reference.merge_states(to_numpy(outs), to_numpy(lses))
+    expected_out, expected_lse = reference.merge_states(to_numpy(outs), to_numpy(lses))
     compare(out, expected_out)
     compare_lse(lse, expected_lse)
 
@@ -118,18 +121,18 @@ def merging() -> None:
 def split_counts() -> None:
     keys = np.random.default_rng(0).integers(0, 30, 300) ** 3
     sizes: dict[str, Any] = {"block_m": 64, "block_n": 128, "max_splits": 32}
-    splits = _planning.prepare_varlen_num_blocks(
+    splits = planning.prepare_varlen_num_blocks(
         keys.size, num_heads=2, num_kv_heads=2, num_cores=999, seqused_k=mx.array(keys), **sizes
     )
-    expected = _reference.split_counts(np.ones_like(keys), keys, heads=2, cores=999, **sizes)
+    expected = reference.split_counts(np.ones_like(keys), keys, heads=2, cores=999, **sizes)
     np.testing.assert_array_equal(to_numpy(splits), expected)
 
 
 def cache_writes() -> None:
     rows = mx.arange(3 * 2 * 64).reshape(3, 2, 64).astype(mx.float16)
     empty = mx.zeros((4, 2, 16, 64), mx.float16)
-    caches = _cache.reshape_and_cache(rows, -rows, empty, empty, mx.array([17, -1, 2]))
-    k_cache, v_cache = _cache.copy_blocks(caches, mx.array([1]), mx.array([3]))
+    caches = writes.reshape_and_cache(rows, -rows, empty, empty, mx.array([17, -1, 2]))
+    k_cache, v_cache = writes.copy_blocks(caches, mx.array([1]), mx.array([3]))
     expected = np.zeros(empty.shape)
     expected[[1, 3, 0], :, [1, 1, 2]] = to_numpy(rows)[[0, 0, 2]]
     for actual, factor in [(k_cache, 1), (v_cache, -1), (empty, 0)]:

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from . import _reference
-from ._reference import Floats
+from . import reference
+from .reference import Floats
 
 WILD_BLOCK = 2**30
 LSE_TOLERANCE = 1e-4
@@ -29,8 +29,8 @@ def compare(actual: mx.array, expected: Floats) -> None:
     """Raises AssertionError unless every row is within its type's tolerance."""
     if actual.shape != expected.shape:
         raise AssertionError(f"shape {actual.shape}, expected {expected.shape}")
-    error = _reference.relative_error(to_numpy(actual), expected)
-    tolerance = _reference.TOLERANCES[type_name(actual.dtype)]
+    error = reference.relative_error(to_numpy(actual), expected)
+    tolerance = reference.TOLERANCES[type_name(actual.dtype)]
     if not error < tolerance:
         raise AssertionError(f"relative error {error:.3g}, tolerance {tolerance:g}")
 
@@ -60,12 +60,12 @@ class Problem:
 
     def expected(self) -> tuple[Floats, Floats]:
         arrays, options = self._in_float64()
-        return _reference.attention(*arrays, **options)
+        return reference.attention(*arrays, **options)
 
     def expected_masses(self, lse: mx.array) -> Floats:
         (q, k_cache, _, tables, lengths), options = self._in_float64()
         options.pop("sinks", None)
-        return _reference.masses(q, k_cache, tables, lengths, to_numpy(lse), **options)
+        return reference.masses(q, k_cache, tables, lengths, to_numpy(lse), **options)
 
     def _in_float64(self) -> tuple[list[Any], dict[str, Any]]:
         def convert(value: Any) -> Any:
@@ -75,8 +75,8 @@ class Problem:
         q, k_cache, v_cache, *batch = map(convert, self.arrays)
         if stored := options.pop("kv_cache_dtype", None):
             k_scale, v_scale = (np.expand_dims(options.pop(f"{x}_scale"), -1) for x in "kv")
-            k_cache = _reference.decode_bytes(k_cache, stored) * k_scale
-            v_cache = _reference.decode_bytes(v_cache, stored) * v_scale
+            k_cache = reference.decode_bytes(k_cache, stored) * k_scale
+            v_cache = reference.decode_bytes(v_cache, stored) * v_scale
         return [q, k_cache, v_cache, *batch], options
 
     def compare(self, out: mx.array, lse: mx.array | None = None) -> None:
@@ -155,7 +155,7 @@ def quantised(problem: Problem, kv_cache_dtype: str, shared_axes: tuple[int, ...
         values = to_numpy(cache)
         largest = np.fmax.reduce(np.abs(values), axis=(*shared_axes, 3), keepdims=True)
         scales = (largest / (448 if kv_cache_dtype == "fp8" else 127)).astype(np.float32)
-        stored: Any = _reference.encode_bytes(np.nan_to_num(values / scales), kv_cache_dtype)
+        stored: Any = reference.encode_bytes(np.nan_to_num(values / scales), kv_cache_dtype)
         stored[np.isnan(values)] = 127
         caches[f"{name}_cache"], options[f"{name}_scale"] = (
             mx.array(stored),

@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .. import _attention, _cache, _planning
-from .._problems import Problem, compare, pack_keys, stored_as, to_numpy
-from .._reference import Floats, relative_error
+from .._ops import attention, planning, writes
+from .problems import Problem, compare, pack_keys, stored_as, to_numpy
+from .reference import Floats, relative_error
 from .timing import Layer
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
@@ -72,16 +72,16 @@ class Workload:
 
         def layer(q: mx.array, call: int) -> mx.array:
             turn = call % len(self.caches)
-            out: mx.array = _attention.paged_attention(
+            out: mx.array = attention.paged_attention(
                 q, *self.caches[turn], *batch, **keywords[turn]
             )
             return out
 
         return layer
 
-    def plan(self) -> _planning.AttentionPlan:
+    def plan(self) -> planning.AttentionPlan:
         tables = None if self.layout == "dense" else self.tables
-        return _planning.plan_attention(self.q, self.caches[0][0], tables, self.lengths)
+        return planning.plan_attention(self.q, self.caches[0][0], tables, self.lengths)
 
     def dense_caches(self, copies: int | None = None) -> list[Pair]:
         """`[S, Hkv, tokens, D]` copies of an even batch, in the type of q."""
@@ -170,7 +170,7 @@ def by_slot(cache: mx.array) -> mx.array:
 
 def _quantise(k: mx.array, v: mx.array, kv_cache_dtype: str) -> tuple[mx.array, ...]:
     storage = mx.int8 if kv_cache_dtype == "int8" else mx.uint8
-    return _cache.quantize_and_cache(
+    return writes.quantize_and_cache(
         by_slot(k),
         by_slot(v),
         mx.zeros(k.shape, storage),

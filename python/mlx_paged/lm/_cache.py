@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._batch import narrowest
-from .._eviction import EvictingStep, refuse_distances
+from .._kv.batch import narrowest
+from .._kv.eviction import EvictingStep, refuse_distances
 from . import _dense
 from ._rows import Rows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
-from .._sequence import PagedSequence
+from .._kv.sequence import PagedSequence
 from ._rows import Step
 
 # From here on a chunk's products dwarf the gather, and MLX can use matrix hardware that we cannot.

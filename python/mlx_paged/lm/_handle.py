@@ -10,8 +10,9 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
-from .._eviction import Eviction
-from .._manager import BlockManager, LayerSpec
+from .._kv.eviction import Eviction
+from .._kv.layer_spec import LayerSpec
+from .._kv.manager import BlockManager
 from . import _files, _hooks, _sharding
 from ._cache import paged_leaves
 from ._rows import Home

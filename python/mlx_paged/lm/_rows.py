@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from .._batch import BatchStep
-from .._manager import BlockManager
-from .._sequence import PagedSequence
+from .._kv.batch import BatchStep
+from .._kv.manager import BlockManager
+from .._kv.sequence import PagedSequence
 
 Result = TypeVar("Result")
 

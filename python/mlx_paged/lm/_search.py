@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_lm.generate import wired_limit
 from mlx_lm.sample_utils import make_sampler
 
-from .._pool import _count
+from .._base.checks import expect_count
 from ._hooks import handle_of
 from ._sharding import in_unison
 
@@ -77,7 +77,7 @@ def _checked_prompt(operation: str, model: Any, tokenizer: Any, prompt: Any, **c
     if not handle_of(model):
         raise ValueError(f"[{operation}] The model is not paged. Call lm.install(model) first.")
     for name, value in counts.items():
-        _count(operation, name, value, least=1)
+        expect_count(operation, name, value, least=1)
     if isinstance(prompt, str):
         has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
         prompt = tokenizer.encode(prompt, add_special_tokens=not has_start)

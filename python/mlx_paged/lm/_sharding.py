@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from .._blocks import Growth
-from .._budget import OutOfBlocksError, default_budget
-from .._manager import BlockManager, LayerSpec
-from .._sequence import PagedSequence
+from .._kv.blocks import Growth
+from .._kv.budget import OutOfBlocksError, default_budget
+from .._kv.layer_spec import LayerSpec
+from .._kv.manager import BlockManager
+from .._kv.sequence import PagedSequence
 
 Result = TypeVar("Result")
 Sampler = Callable[[mx.array], mx.array]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
-from .._batch import narrowest
-from .._manager import LayerSpec
-from .._pool import KVPool
+from .._kv.batch import narrowest
+from .._kv.layer_spec import LayerSpec
+from .._ops.pool import KVPool
 from ._stand_ins import CachedKeys, CachedValues, CausalMask
 from ._trees import leaves, map_leaves
 

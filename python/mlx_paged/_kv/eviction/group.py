@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from .._blocks import BlockGroup, BlockTable, Growth
-from .._pool import KVPool
+from ..._ops.pool import KVPool
+from ..blocks import BlockGroup, BlockTable, Growth
 from .policy import Layout, choose
 from .queries import Run, Runs, attention_mass, between
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from .._pool import _count
+from ..._base.checks import expect_count
 
 # An eviction frees this fraction of the budget, so that a decode pays for one only now and then.
 _FREED_SHARE = 8
@@ -42,11 +42,11 @@ class Eviction:
     queries: int = 64
 
     def __post_init__(self) -> None:
-        _count("Eviction", "budget", self.budget, least=1)
-        _count("Eviction", "first", self.first, least=0)
-        _count("Eviction", "queries", self.queries, least=0)
+        expect_count("Eviction", "budget", self.budget, least=1)
+        expect_count("Eviction", "first", self.first, least=0)
+        expect_count("Eviction", "queries", self.queries, least=0)
         if self.recent is not None:
-            _count("Eviction", "recent", self.recent, least=1)
+            expect_count("Eviction", "recent", self.recent, least=1)
 
 
 class Layout(NamedTuple):

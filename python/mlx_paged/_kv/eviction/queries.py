@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .._pool import KVPool
+from ..._ops.pool import KVPool
 
 # The options of attention that change which keys get its mass, and that hold for any query.
 _SCORE_OPTIONS = ("scale", "softcap", "sinks")

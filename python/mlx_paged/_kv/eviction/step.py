@@ -4,9 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._batch import GroupStep
-from .._blocks import Growth
-from .._types import expect_array
+from ..._base.checks import expect_array
+from ..batch import GroupStep
+from ..blocks import Growth
 from .group import EvictingGroup
 from .queries import Call, Run
 

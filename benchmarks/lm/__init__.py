@@ -1,0 +1,1 @@
+"""Whole models under mlx-lm: speed, memory and quality."""

@@ -1,0 +1,1 @@
+"""The operations, alone and against their peers."""

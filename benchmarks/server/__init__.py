@@ -1,0 +1,1 @@
+"""The server, against mlx-lm's."""

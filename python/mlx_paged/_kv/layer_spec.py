@@ -1,0 +1,21 @@
+"""What a block manager needs to know of a layer."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """The shape of one attention layer's cache, as :class:`KVPool` takes it.
+
+    With a ``window``, a query sees itself and the ``window - 1`` tokens before it, and older blocks
+    are freed.
+    """
+
+    num_kv_heads: int
+    head_dim: int
+    _: KW_ONLY
+    dtype: mx.Dtype
+    v_head_dim: int | None = None
+    window: int | None = None
