@@ -9,7 +9,7 @@ import itertools
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import mlx_lm
@@ -81,7 +81,10 @@ def next_tokens(model: Any, pools: list[mp.KVPool], step: Step) -> Any:
 
 
 def make_pools(
-    model: Any, prompts: list[list[int]], max_tokens: int, kv_cache_dtype: str = "auto"
+    model: Any,
+    prompts: list[list[int]],
+    max_tokens: int,
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto",
 ) -> list[mp.KVPool]:
     blocks = sum(-(-(len(prompt) + max_tokens) // BLOCK_SIZE) for prompt in prompts)
     layer, dtype = model.layers[0].self_attn, model.model.norm.weight.dtype

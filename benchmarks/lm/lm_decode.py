@@ -124,7 +124,7 @@ def compare_single(model: Any, steps: int, rounds: int) -> None:
     header("One sequence", "Stock, tokens/s", "Paged, tokens/s", "Ratio")
     for length in (300, 4096):
         speeds: dict[str, list[float]] = {"stock": [], "paged": []}
-        # In turns, so that both meet the same noise. The first round compiles, and is dropped.
+        # Interleaved, so that both meet the same noise. The first round compiles, and is dropped.
         for count in [1] + [steps] * rounds:
             for name, found in speeds.items():
                 with caches(model, name):

@@ -9,6 +9,8 @@ import mlx.core as mx
 import mlx_lm
 from mlx_lm.models.cache import QuantizedKVCache
 
+from mlx_paged._base.options import PoolDtype
+
 from ..harness import header, row
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
@@ -17,7 +19,7 @@ import decode_loop
 LICENCE = Path(argparse.__file__).with_name("LICENSE.txt")
 
 
-def paged_logits(model: Any, tokens: list[int], kv_cache_dtype: str) -> mx.array:
+def paged_logits(model: Any, tokens: list[int], kv_cache_dtype: PoolDtype) -> mx.array:
     pools = decode_loop.make_pools(model, [tokens], 0, kv_cache_dtype)
     step = decode_loop.Step([decode_loop.Sequence(tokens, blocks=list(range(pools[0].num_blocks)))])
     return decode_loop.to_logits(model, decode_loop.hidden_states(model, pools, step))

@@ -17,7 +17,7 @@ Figures = dict[str, float]
 
 # Too few for MLX to make the host wait for the device.
 HOST_CALLS = 32 if ON_GPU else 4
-TURNS, SHARE_TURNS = 9, 5
+REPEATS, BANDWIDTH_REPEATS = 9, 5
 
 
 def paged(case: Case, timed: bool) -> Figures:
@@ -45,16 +45,18 @@ def beside_bandwidth(case: Case, timed: bool) -> Figures:
         return workload.nbytes / time_layer(workload.paged(), workload.q) / best
 
     workload.check_exactly(workload.paged()(workload.q, 0))
-    return {"share": statistics.median(share() for _ in range(SHARE_TURNS if timed else 1))}
+    return {"share": statistics.median(share() for _ in range(BANDWIDTH_REPEATS if timed else 1))}
 
 
-def in_turns(pair: tuple[Case, Case], timed: bool) -> Figures:
+def interleaved(pair: tuple[Case, Case], timed: bool) -> Figures:
     """A case's time over its baseline's. A shared CPU drifts too much to time them apart."""
     workloads = [case.workload(copies=0 if timed else 1) for case in pair]
     for workload in workloads:
         workload.check_exactly(workload.paged()(workload.q, 0))
-    turns = [[time_layer(x.paged(), x.q) for x in workloads] for _ in range(TURNS if timed else 1)]
-    return {"over_baseline": statistics.median(own / baseline for own, baseline in turns)}
+    times = [
+        [time_layer(x.paged(), x.q) for x in workloads] for _ in range(REPEATS if timed else 1)
+    ]
+    return {"over_baseline": statistics.median(own / baseline for own, baseline in times)}
 
 
 def working_bytes(workload: Workload) -> int:

@@ -51,7 +51,7 @@ def stepper(pool_bytes: int, evaluate: Callable[[mx.array], None]) -> Callable[[
 def measure(evaluate: Callable[[mx.array], None]) -> tuple[float, float, int]:
     """Seconds per step on each pool, and the peak memory beyond the pools' own."""
     small, large = stepper(10 * MB, evaluate), stepper(1024 * MB, evaluate)
-    # In turns, since a step is bound by the host, whose speed drifts.
+    # Interleaved, since a step is bound by the host, whose speed drifts.
     rounds, peak = with_peak_bytes(lambda: [(small(), large()) for _ in range(ROUNDS)])
     smalls, larges = zip(*rounds, strict=True)
     return statistics.median(smalls), statistics.median(larges), peak

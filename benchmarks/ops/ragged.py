@@ -34,7 +34,7 @@ def shared_prefix(sequences: int = 32, prefix: int = 8192, own: int = 256) -> No
     apart = make_workload([prefix + own] * sequences)
     cut = prefix // BLOCK_SIZE
     own_tables, own_lengths = apart.tables[:, cut:], apart.lengths - prefix
-    # Calls take turns on the prefixes, as they do on caches elsewhere.
+    # Calls rotate through the prefixes, as they do through caches elsewhere.
     prefixes = [(apart.tables[s : s + 1, :cut], mx.array([prefix])) for s in range(sequences)]
     tables = [mx.concatenate([mx.repeat(p, sequences, 0), own_tables], 1) for p, _ in prefixes]
     mx.eval(own_tables, own_lengths, prefixes, tables)

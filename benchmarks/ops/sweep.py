@@ -82,7 +82,7 @@ def list_jobs(cases: list[Case], workers: int) -> list[Job]:
         if not ON_GPU and (is_large(case) or case.cache in EIGHT_BIT):
             jobs.append(Job("cases", contenders.beside_bandwidth, case, "paged 0"))
         if not ON_GPU and (baseline := baseline_of(case)):
-            jobs.append(Job("cases", contenders.in_turns, case, "paged 0", baseline))
+            jobs.append(Job("cases", contenders.interleaved, case, "paged 0", baseline))
         if case.layout != "paged":
             continue
         share = index % max(workers // 2, 1)

@@ -1,6 +1,7 @@
 """Paged attention for MLX."""
 
 from ._base import tuning as _tuning
+from ._base.types import AttentionPlan
 from ._base.version import __version__ as __version__
 from ._distributed.attention import context_parallel_attention
 from ._distributed.shard import ContextShard
@@ -17,7 +18,7 @@ from ._ops.attention import (
     paged_attention_v2,
 )
 from ._ops.decode_step import masked_multihead_attention
-from ._ops.planning import AttentionPlan, plan_attention, prepare_varlen_num_blocks
+from ._ops.planning import plan_attention, prepare_varlen_num_blocks
 from ._ops.pool import KVPool
 from ._ops.scores import calc_reduced_attn_scores, paged_attention_scores
 from ._ops.shared_prefix import shared_prefix_attention

@@ -115,6 +115,10 @@ WRONG_VALUES = {
         ({"window": 4}, "window|not support"),
         ({"prefix_lens": ints(2)}, "prefix_lens|cu_seqlens_prefix|(2,)"),
         ({"prefix_tables": ints(2, 2)}, "prefix_tables|prefix_lens|(2, 2)"),
+        ({"prefix_tables": ints(2)}, "prefix_tables|[P, max_blocks]|(2,)"),
+        ({"prefix_lens": mx.zeros(1)}, "prefix_lens|integer|float32"),
+        ({"cu_seqlens_prefix": ints(3)}, "cu_seqlens_prefix|prefix_lens|(3,)"),
+        ({"return_lse": "yes"}, "return_lse|True or False|str"),
     ],
     mp.plan_attention: [({"max_query_len": -1}, "max_query_len|at least 0|-1")],
     mp.merge_attention_states: [
@@ -232,3 +236,17 @@ def test_environment_variables_are_not_misread(name, monkeypatch):
     monkeypatch.setenv(f"MLX_PAGED_{name}", "yes")
     with pytest.raises(ValueError, match=f"MLX_PAGED_{name} must be .* but is 'yes'"):
         call(mp.paged_attention, {"stream": mx.cpu})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prefix_lens": mx.array([99])}, "prefix_lens must be 0 to 32"),
+        ({"prefix_lens": mx.array([9]), "prefix_tables": ints(1, 2) + 7}, r"prefix_tables\[0, 0\]"),
+        ({"cu_seqlens_prefix": mx.array([0, 2])}, "cu_seqlens_prefix must rise from 0 to 3"),
+    ],
+)
+def test_validation_names_the_arrays_of_a_prefix(changes, message, monkeypatch):
+    monkeypatch.setenv("MLX_PAGED_VALIDATE", "1")
+    with pytest.raises(ValueError, match=message):
+        call(mp.shared_prefix_attention, changes)

@@ -75,7 +75,7 @@ def test_num_splits_changes_no_meaning(num_splits):
     check(random_problem([5, 900, 300]), num_splits=num_splits)
 
 
-def test_wishes_out_of_range_are_clamped():
+def test_requested_splits_out_of_range_are_clamped():
     check(random_problem([700, 900, 300]), num_splits=mx.array([0, 2**31 - 1, -5]))
 
 

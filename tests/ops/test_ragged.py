@@ -116,8 +116,8 @@ def test_random_shapes_and_options(seed):
     if rng.random() < 0.3:
         k_cache, v_cache = pack_keys(problem.k_cache), stored_as(problem.v_cache, 2, 3)
         given = dataclasses.replace(problem, k_cache=k_cache, v_cache=v_cache)
-    wishes = rng.integers(1, 5, problem.context_lens.size).tolist()
-    num_splits = [None, None, 1, 3, wishes][rng.integers(5)]
+    requested = rng.integers(1, 5, problem.context_lens.size).tolist()
+    num_splits = [None, None, 1, 3, requested][rng.integers(5)]
 
     first, second = (attend(given, num_splits=num_splits) for _ in range(2))
     problem.compare(*first)

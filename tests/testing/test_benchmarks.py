@@ -51,17 +51,17 @@ def test_contenders_give_what_the_report_reads(small_measurements):
         assert target in text and f"not measured: {target}" not in text
 
 
-def test_a_ratio_that_was_timed_in_turns_counts(small_measurements):
+def test_a_ratio_that_was_timed_interleaved_counts(small_measurements):
     int8 = TINY._replace(cache="int8")
     assert sweep.baseline_of(sweep.Case(8, 512, cache="int8")) == sweep.Case(8, 512)
-    in_turns = sweep.do(sweep.Job("cases", contenders.in_turns, int8, "one", TINY), True)
+    interleaved = sweep.do(sweep.Job("cases", contenders.interleaved, int8, "one", TINY), True)
     apart = {"bytes": 1, "working_bytes": 1, "seconds": 1}
     share = contenders.beside_bandwidth(int8, True)
-    report = make_report({TINY: apart, int8: apart | in_turns | share})
+    report = make_report({TINY: apart, int8: apart | interleaved | share})
     assert sweep_report.bandwidth_shares(report) == {str(TINY): 0.01, str(int8): share["share"]}
     targets = sweep_report.targets(report)
     (ratios,) = [x.ratios for x in targets if x.what == "int8 over our bfloat16"]
-    assert ratios == {str(int8): 1 / in_turns["over_baseline"]}
+    assert ratios == {str(int8): 1 / interleaved["over_baseline"]}
 
 
 def make_report(cases):

@@ -41,11 +41,11 @@ def device() -> str:
     return "cuda" if ON_GPU else "cpu"
 
 
-def time_torch(function: Callable[[int], object], turns: int) -> float:
+def time_torch(function: Callable[[int], object], copies: int) -> float:
     """Seconds per call. On a GPU a graph is replayed, so that no cost of the host's counts."""
     if not ON_GPU:
-        return time_call(function, turns)
-    calls = math.ceil(CALLS_PER_GRAPH / turns) * turns
+        return time_call(function, copies)
+    calls = math.ceil(CALLS_PER_GRAPH / copies) * copies
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -5,12 +5,15 @@ from typing import Any
 
 import mlx.core as mx
 
+from .errors import argument_error
 from .extension import _ext
 
 
 def expect_array(operation: str, name: str, value: object) -> mx.array:
     if not isinstance(value, mx.array):
-        raise TypeError(f"[{operation}] {name} must be an mx.array, but is {type(value).__name__}.")
+        raise argument_error(
+            operation, f"{name} must be an mx.array, but is {type(value).__name__}.", TypeError
+        )
     return value
 
 
@@ -25,7 +28,28 @@ def outside_tracing(operation: str) -> str:
 
 def expect_count(operation: str, name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(
-            f"[{operation}] {name} must be an int of at least {least}, but is {value!r}."
+        raise argument_error(
+            operation, f"{name} must be an int of at least {least}, but is {value!r}."
         )
     return operator.index(value)
+
+
+def expect_indices(operation: str, name: str, value: object, shape: str) -> mx.array:
+    """`shape` is as the docs write it, such as `[S, max_blocks]`."""
+    value = expect_array(operation, name, value)
+    if value.ndim != shape.count(",") + 1 or not mx.issubdtype(value.dtype, mx.integer):
+        raise argument_error(
+            operation,
+            f"{name} must be integers of shape {shape}, but is {value.dtype} of "
+            f"shape {value.shape}.",
+        )
+    return value
+
+
+def expect_flag(operation: str, name: str, value: object) -> bool:
+    """None counts as False, as it does in the extension."""
+    if value is not None and not isinstance(value, bool):
+        raise argument_error(
+            operation, f"{name} must be True or False, but is {type(value).__name__}."
+        )
+    return bool(value)

@@ -16,11 +16,7 @@ from .extension import _ext
 from .version import __version__
 
 FORMAT = 1
-CHOICES = {
-    "fma_rows": (0, 1, 2),
-    "simdgroups": (2, 4, 8),
-    "tokens_per_split": (64, 128, 256, 512, 1024),
-}
+CHOICES = _ext.TUNING_CHOICES
 _LARGEST_FILE = 2**20
 
 # A choice that is left out keeps its default.
@@ -37,7 +33,7 @@ def path() -> Path:
 
 
 def apply(tuning: Tuning) -> None:
-    _ext.set_tuning(*map(tuning.get, CHOICES))
+    _ext.set_tuning(**tuning)
 
 
 def load() -> None:

@@ -1,11 +1,20 @@
-from typing import Any, TypeAlias
+"""Types that several layers name."""
+
+from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
 
 Stream: TypeAlias = "mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None"
 
-# Of an 8-bit cache.
+# What an 8-bit cache's numbers are multiplied by.
 Scale: TypeAlias = float | mx.array | None
 
-# A call's arguments by name, as the extension takes them. Most public functions pass `locals()`.
+# A call's arguments by name, as the extension takes them.
 Arguments: TypeAlias = dict[str, Any]
+
+
+class AttentionPlan(NamedTuple):
+    """Opaque. It is a tuple only so that ``mx.eval`` and ``mx.compile`` can take it."""
+
+    work: mx.array
+    layout: str

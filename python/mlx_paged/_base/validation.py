@@ -1,6 +1,6 @@
-"""MLX_PAGED_VALIDATE=1: evaluates index arrays, and raises for contents that kernels cannot."""
+"""MLX_PAGED_VALIDATE=1: evaluates index arrays, and raises where the kernels would give NaN."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -8,37 +8,50 @@ import numpy as np
 from .extension import _ext
 from .types import Arguments
 
-_LONGEST_CONTEXT = 2**30
 
-# False while MLX traces. Every call asks, and a miss in `os.environ` is slow.
+class BatchNames(NamedTuple):
+    """What the user's call names a batch's index arrays."""
+
+    block_tables: str = "block_tables"
+    context_lens: str = "context_lens"
+    cu_seqlens_q: str = "cu_seqlens_q"
+
+
+USUAL_NAMES = BatchNames()
+
+# False while MLX traces. It is in the extension since every call asks, and `os.environ` is slow.
 is_enabled = _ext.validates
 
 
-def check_batch(operation: str, arguments: Arguments, is_step: bool = False) -> None:
+def check_batch(
+    operation: str, arguments: Arguments, is_step: bool = False, names: BatchNames = USUAL_NAMES
+) -> None:
     lengths = np.array(arguments["context_lens"]).tolist()
-    counts = _query_counts(operation, arguments, len(lengths))
-    batch = _Batch(arguments, len(lengths), is_step)
+    counts = _query_counts(operation, arguments, len(lengths), names)
+    batch = _Batch(arguments, len(lengths), is_step, names)
     for sequence, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         if count > 0 and (fault := batch.fault_of(sequence, length, count)):
             raise ValueError(f"[{operation}] Sequence {sequence}: {fault}.")
 
 
 class _Batch:
-    def __init__(self, arguments: Arguments, num_sequences: int, is_step: bool) -> None:
+    def __init__(
+        self, arguments: Arguments, num_sequences: int, is_step: bool, names: BatchNames
+    ) -> None:
         tables, beams = arguments["block_tables"], arguments.get("cache_indirection")
         self.tables = np.arange(num_sequences)[:, None] if tables is None else np.array(tables)
         self.beams = None if beams is None else np.array(beams)
         self.num_blocks, self.block_size = _blocks_and_size(arguments["k_cache"])
-        self.cycle = arguments.get("cyclic_window") or _LONGEST_CONTEXT
+        self.cycle = arguments.get("cyclic_window") or _ext.MAX_CONTEXT_LEN
         self.window = min(arguments.get("window") or self.cycle, self.cycle)
         self.tree_mask = arguments.get("tree_mask")
-        self.is_step = is_step
+        self.is_step, self.names = is_step, names
 
     def fault_of(self, sequence: int, length: int, count: int) -> str | None:
         slots = self.tables.shape[1] * self.block_size
-        capacity = _LONGEST_CONTEXT if self.cycle <= slots else slots
+        capacity = _ext.MAX_CONTEXT_LEN if self.cycle <= slots else slots
         if not 0 <= length <= capacity:
-            return f"context_lens must be 0 to {capacity}, but is {length}"
+            return f"{self.names.context_lens} must be 0 to {capacity}, but is {length}"
         if self.tree_mask is not None and count > self.tree_mask.shape[1]:
             return f"tree_mask needs {count} columns, but has {self.tree_mask.shape[1]}"
 
@@ -59,7 +72,7 @@ class _Batch:
         columns = seen % self.cycle // max(self.block_size, 1)
         blocks = self.tables[holders, columns]
         if (wild := _first_outside(blocks, self.num_blocks)) is not None:
-            place = f"block_tables[{holders[wild]}, {columns[wild]}]"
+            place = f"{self.names.block_tables}[{holders[wild]}, {columns[wild]}]"
             return f"{place} must be 0 to {self.num_blocks - 1}, but is {blocks[wild]}"
         return None
 
@@ -94,7 +107,9 @@ def _blocks_and_size(cache: mx.array) -> tuple[int, int]:
     return cache.shape[0], cache.shape[-2]
 
 
-def _query_counts(operation: str, arguments: Arguments, num_sequences: int) -> list[int]:
+def _query_counts(
+    operation: str, arguments: Arguments, num_sequences: int, names: BatchNames
+) -> list[int]:
     if arguments.get("cu_seqlens_q") is None:
         return [1] * num_sequences
     offsets = np.array(arguments["cu_seqlens_q"]).tolist()
@@ -105,7 +120,7 @@ def _query_counts(operation: str, arguments: Arguments, num_sequences: int) -> l
         ends_right = end == total if sequence == num_sequences - 1 else end <= total
         if not (starts_right and begin <= end and ends_right):
             raise ValueError(
-                f"[{operation}] Sequence {sequence}: cu_seqlens_q must rise from 0 to {total}, "
-                f"but goes from {begin} to {end} here."
+                f"[{operation}] Sequence {sequence}: {names.cu_seqlens_q} must rise from 0 to "
+                f"{total}, but goes from {begin} to {end} here."
             )
     return [offsets[s + 1] - offsets[s] for s in range(num_sequences)]

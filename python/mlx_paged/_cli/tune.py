@@ -45,7 +45,7 @@ class Batch(NamedTuple):
         )
 
 
-# What each choice bears on.
+# For each choice, the batches whose speed it affects.
 BATCHES = {
     "fma_rows": [Batch(8, 4096, group=1), Batch(8, 4096, group=2), Batch(1, 8192, group=2)],
     "simdgroups": [Batch(1, 16384), Batch(16, 2048), Batch(8, 4096, group=1)],
@@ -106,7 +106,7 @@ def _choose(defaults: Tuning) -> Tuning:
                 faults.append(f"FAIL {name}={value}: {fault}")
             else:
                 trials[value] = winners | {name: value}
-        usual, *times = _time_in_turns([winners, *trials.values()], BATCHES[name])
+        usual, *times = _time_interleaved([winners, *trials.values()], BATCHES[name])
         release_memory()
         found = dict(zip(trials, times, strict=True))
         better = [value for value in found if beats(found[value], usual)]
@@ -123,7 +123,7 @@ def _choose(defaults: Tuning) -> Tuning:
 
 
 def _timed_kernels() -> None:
-    """Each count of rows that picks a variant, with a context long enough to split."""
+    """Checks each count of rows that picks a kernel variant, with a context that splits."""
     for heads in (1, 2, 4):
         families.attention([1100, 37], dtype=mx.bfloat16, heads=heads, kv_heads=1, head_dim=128)
 
@@ -138,8 +138,8 @@ def _fault_of(tuning: Tuning, checks: Iterable[Callable[[], None]]) -> str | Non
     return None
 
 
-def _time_in_turns(tunings: Sequence[Tuning], batches: Sequence[Batch]) -> list[Times]:
-    """In turns, so that all meet the same heat and the same other load."""
+def _time_interleaved(tunings: Sequence[Tuning], batches: Sequence[Batch]) -> list[Times]:
+    """Interleaved, so that throttling and other load affect every tuning alike."""
     workloads = [batch.workload() for batch in batches]
     _tuning.apply(tunings[0])
     work = [(x.paged(), x.q, calls_per_round(x.paged(), x.q)) for x in workloads]

@@ -1,26 +1,57 @@
 """Each rank attends to its own tokens, and then all merge their states."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import mlx.core as mx
 
 from .._base.checks import outside_tracing
 from .._base.extension import _ext
-from .._base.types import Arguments, Stream
+from .._base.options import RanksOptions, lists_options, supported_by
+from .._base.types import Arguments
 from .._ops.attention import attend, merge_attention_states
 from .._ops.pool import KVPool
 from .local import LocalAttention, State
 from .shard import ContextShard
 
 _OPERATION = "context_parallel_attention"
-_STORAGE = ("kv_cache_dtype", "k_scale", "v_scale")
-_OPTIONS = (
-    *("scale", "cu_seqlens_q", "causal", "window", "softcap", "alibi_slopes", "sinks", "tree_mask"),
-    *(*_STORAGE, "cache_indirection", "num_splits"),
-)
+_SUPPORTED = supported_by("ranks")
 
 
+@overload
+def context_parallel_attention(
+    q: mx.array,
+    cache: KVPool | tuple[mx.array, mx.array],
+    block_tables: mx.array | None,
+    context_lens: mx.array,
+    *,
+    shard: ContextShard,
+    return_lse: Literal[False] = False,
+    **options: Unpack[RanksOptions],
+) -> mx.array: ...
+@overload
+def context_parallel_attention(
+    q: mx.array,
+    cache: KVPool | tuple[mx.array, mx.array],
+    block_tables: mx.array | None,
+    context_lens: mx.array,
+    *,
+    shard: ContextShard,
+    return_lse: Literal[True],
+    **options: Unpack[RanksOptions],
+) -> tuple[mx.array, mx.array]: ...
+@overload
+def context_parallel_attention(
+    q: mx.array,
+    cache: KVPool | tuple[mx.array, mx.array],
+    block_tables: mx.array | None,
+    context_lens: mx.array,
+    *,
+    shard: ContextShard,
+    return_lse: bool,
+    **options: Unpack[RanksOptions],
+) -> mx.array | tuple[mx.array, mx.array]: ...
+@lists_options("ranks")
 def context_parallel_attention(
     q: mx.array,
     cache: KVPool | tuple[mx.array, mx.array],
@@ -29,9 +60,8 @@ def context_parallel_attention(
     *,
     shard: ContextShard,
     return_lse: bool = False,
-    stream: Stream = None,
-    **options: Any,
-) -> Any:
+    **options: Unpack[RanksOptions],
+) -> mx.array | tuple[mx.array, mx.array]:
     """:func:`paged_attention` over sequences whose tokens are spread across ranks.
 
     It is a collective: every rank of the shard's group calls it with the same queries, lengths and
@@ -58,16 +88,20 @@ def context_parallel_attention(
         raise TypeError(
             f"[{_OPERATION}] shard must be a ContextShard, but is {type(shard).__name__}."
         )
-    if options.pop("plan", None) is not None:
-        raise ValueError(f"[{_OPERATION}] plan is not supported: each rank plans its own share.")
-    if unknown := sorted(set(options) - set(_OPTIONS)):
+    given: Arguments = dict(options)
+    stream = given.pop("stream", None)
+    if given.pop("plan", None) is not None:
+        raise ValueError(
+            f"[{_OPERATION}] plan is not supported: each rank plans for its own tokens."
+        )
+    if unknown := sorted(set(given).difference(_SUPPORTED)):
         raise ValueError(
             f"[{_OPERATION}] There is no option {', '.join(unknown)}. The options are "
-            f"{', '.join(_OPTIONS)}."
+            f"{', '.join(_SUPPORTED)}."
         )
     batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens}
-    attend_locally, block_size = _open(cache, {**batch, **options})
-    arguments = {name: value for name, value in {**batch, **options}.items() if value is not None}
+    attend_locally, block_size = _open(cache, {**batch, **given})
+    arguments = {name: value for name, value in {**batch, **given}.items() if value is not None}
     _refuse_what_cannot_work(shard, arguments)
 
     own_stream = _ext.stream(_OPERATION, {"stream": stream})
@@ -79,7 +113,7 @@ def context_parallel_attention(
     with mx.stream(own_stream):
         outs, lses = _unpack(gathered, q.dtype)
         if (sinks := arguments.get("sinks")) is not None:
-            # A state of their own, so that they count once whoever holds what.
+            # Sinks are merged as one more state, so that they count once and not once a rank.
             sink_lses = mx.broadcast_to(sinks.astype(mx.float32), lses[:1].shape)
             outs = mx.concatenate([outs, mx.zeros_like(outs[:1])])
             lses = mx.concatenate([lses, sink_lses])
@@ -97,14 +131,13 @@ def _open(cache: object, arguments: Arguments) -> tuple[Callable[[Arguments], St
             f"[{_OPERATION}] cache must be a KVPool or the pair (k_cache, v_cache), but is "
             f"{type(cache).__name__}."
         )
-    storage = {name: arguments[name] for name in _STORAGE if name in arguments}
-    storage["k_cache"], storage["v_cache"] = cache
+    storage = {"k_cache": cache[0], "v_cache": cache[1]}
     _check({**arguments, **storage})
     return lambda call: attend(_OPERATION, {**call, **storage}), cache[0].shape[-2]
 
 
 def _check(arguments: Arguments) -> None:
-    """By a call that is never evaluated. Its checks look at shapes, and not at lengths."""
+    """Checks shapes and types, by building a call of attention that is never evaluated."""
     _ext.attention(_OPERATION, arguments)
 
 
@@ -130,7 +163,7 @@ def _refuse_what_cannot_work(shard: ContextShard, arguments: Arguments) -> None:
 
 
 def _pack(out: mx.array, lse: mx.array) -> mx.array:
-    """As one array of words, since a decode step pays for each collective and hardly for bytes."""
+    """Joins both in one uint32 array: a second collective would cost more than its bytes."""
     return mx.concatenate([out.view(mx.uint32), lse[..., None].view(mx.uint32)], axis=-1)[None]
 
 

@@ -13,12 +13,13 @@ from functools import cached_property
 import mlx.core as mx
 
 from .._base.extension import _ext
+from .._base.options import passed_on_by
 from .._base.types import Arguments
 from .shard import ContextShard, sequences_of, table_entries
 
 State = list[mx.array]  # out and lse
 
-_ON_EVERY_CALL = ("q", "scale", "softcap", "alibi_slopes")
+_ON_EVERY_CALL = ("q", *passed_on_by("ranks"))
 
 
 class LocalAttention:
@@ -79,22 +80,22 @@ class LocalAttention:
     def _window_starts(self, first: mx.array, end: mx.array) -> State:
         """Over the keys from index `first` to `end`.
 
-        Idle queries go before each sequence's own, until the tree mask covers all these blocks.
+        Padding queries go before each sequence's own, until the tree mask covers all these blocks.
         """
         size = self._block_size
-        idle = (size - 1) * (2 if self._is_ragged else 1)
-        sequences, width = len(self._lengths), self._most_queries + idle
-        own_rows = mx.arange(self._rows) + idle * (self._sequences + 1)
+        padding = (size - 1) * (2 if self._is_ragged else 1)
+        sequences, width = len(self._lengths), self._most_queries + padding
+        own_rows = mx.arange(self._rows) + padding * (self._sequences + 1)
 
         def spread(rows: mx.array) -> mx.array:
-            result = mx.zeros((self._rows + idle * sequences, *rows.shape[1:]), rows.dtype)
+            result = mx.zeros((self._rows + padding * sequences, *rows.shape[1:]), rows.dtype)
             result[own_rows] = rows
             return result
 
         call = {
             "q": spread(self._arguments["q"]),
-            "cu_seqlens_q": self._offsets + idle * mx.arange(sequences + 1),
-            "tree_mask": spread(self._mask(end - self._counts - idle, width)),
+            "cu_seqlens_q": self._offsets + padding * mx.arange(sequences + 1),
+            "tree_mask": spread(self._mask(end - self._counts - padding, width)),
         }
         lengths = mx.where((first < end) & (self._counts > 0), end - first // size * size, 0)
         out, lse = self._call(self._tables_from(first // size, width), lengths, call)
@@ -106,7 +107,7 @@ class LocalAttention:
             # With stripes of one token, neighbours on a rank are a round apart.
             common["alibi_slopes"] = self._slopes * self._shard._round
         batch = {"block_tables": tables, "context_lens": lengths, "causal": False}
-        return self._attend({**common, **batch, **call})
+        return self._attend({**common, **batch, **call, "return_lse": True})
 
     def _to_positions(self, state: State, end: mx.array) -> State:
         """The kernels measure ALiBi's distances from the last key, at index `end - 1`."""
@@ -174,6 +175,6 @@ class LocalAttention:
 
     @cached_property
     def _positions(self) -> mx.array:
-        """Of the queries."""
+        """Each query's position in its whole sequence."""
         shifts: mx.array = self._lengths - self._offsets[1:]
         return mx.arange(self._rows) + shifts[self._sequences]

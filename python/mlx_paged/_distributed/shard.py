@@ -7,18 +7,18 @@ from typing import overload
 
 import mlx.core as mx
 
-from .._base.checks import expect_array, expect_count
+from .._base.checks import expect_count, expect_indices
 from .._base.extension import _ext
 from .._base.types import Stream
 
 
 class ContextShard:
-    """This rank's share of every sequence.
+    """The tokens of every sequence that this rank holds.
 
-    Tokens are dealt out in rounds: a stripe to rank 0, the next to rank 1, and so on. A rank stores
-    its own tokens of a sequence in order and without gaps, as if they were the whole sequence. So
-    with a stripe of one block, block ``i`` is entry ``i // ranks`` in the table of rank
-    ``i % ranks``.
+    Tokens are assigned round-robin: a stripe to rank 0, the next to rank 1, and so on. A rank
+    stores its own tokens of a sequence in order and without gaps, as if they were the whole
+    sequence. So with a stripe of one block, block ``i`` is entry ``i // ranks`` in the table of
+    rank ``i % ranks``.
 
     Args:
         group: Default: ``mx.distributed.init()``.
@@ -138,10 +138,4 @@ def table_entries(tables: mx.array, sequences: mx.array, columns: mx.array) -> m
 
 
 def _indices(operation: str, name: str, value: mx.array, shape: str) -> mx.array:
-    expect_array(operation, name, value)
-    if value.ndim != shape.count(",") + 1 or not mx.issubdtype(value.dtype, mx.integer):
-        raise ValueError(
-            f"[{operation}] {name} must be integers of shape {shape}, but is {value.dtype} of "
-            f"shape {value.shape}."
-        )
-    return value.astype(mx.int64)
+    return expect_indices(operation, name, value, shape).astype(mx.int64)

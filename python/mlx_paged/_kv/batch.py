@@ -2,22 +2,24 @@
 
 import itertools
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from .._base.checks import expect_array
-from .._ops.planning import AttentionPlan, plan_attention
+from .._base.options import BatchOptions, supported_by
+from .._base.types import Arguments, AttentionPlan
+from .._ops.planning import plan_attention
 from .._ops.pool import KVPool
 from .blocks import BlockGroup, Growth
 
 # Reading a prefix once takes a second attention and a merge, which a shorter one does not repay.
 _LEAST_SHARED_TOKENS = 512
 
-# What the pool's call for a shared prefix cannot do, or the caller wants done in a certain way.
-_UNSHARED_OPTIONS = frozenset(("alibi_slopes", "num_splits"))
+# With any of these, a step reads each sequence whole and shares no prefix.
+_UNSHARED_OPTIONS = frozenset(supported_by("batch")).difference(supported_by("prefix"))
 
 
 class _SharedPrefixes(NamedTuple):
@@ -45,7 +47,7 @@ class GroupStep:
         self.group.pools[layer].write(k, v, self._slots)
 
     def write_with_decode(self, layer: int, k: mx.array, v: mx.array) -> None:
-        """Only if `fuses`. Decoding is bound by the host, where one call costs less than two.
+        """Defers a write, to fuse it with attention and save the host a call. Only if `fuses`.
 
         The write waits for `decode` or `flush`, so `k` and `v`, which are `[S, Hkv, 1, D]`, must be
         known to fit the pool.
@@ -57,9 +59,7 @@ class GroupStep:
             layer, (k, v) = self.unwritten.popitem()
             self.write(layer, k.squeeze(2), v.squeeze(2))
 
-    def decode(
-        self, layer: int, q: mx.array, window: int | None, options: dict[str, Any]
-    ) -> mx.array:
+    def decode(self, layer: int, q: mx.array, window: int | None, options: Arguments) -> mx.array:
         """Writes a layer that is `unwritten`, and attends, from and to `[S, H, 1, D]`."""
         pool = self.group.pools[layer]
         options["window"] = window = narrowest(window, self.group.window)
@@ -69,7 +69,7 @@ class GroupStep:
         del self.unwritten[layer]
         return out
 
-    def attend(self, layer: int, q: mx.array, window: int | None, options: dict[str, Any]) -> Any:
+    def attend(self, layer: int, q: mx.array, window: int | None, options: Arguments) -> Any:
         pool = self.group.pools[layer]
         window = narrowest(window, self.group.window)
         if len(self._counts) > 1 and _UNSHARED_OPTIONS.isdisjoint(options):
@@ -114,7 +114,10 @@ class GroupStep:
 
     @cached_property
     def _shared_prefixes(self) -> _SharedPrefixes | None:
-        """Runs of neighbours that begin with the same blocks. A loner is a run with no prefix."""
+        """Groups neighbours that begin with the same blocks.
+
+        A sequence that shares none is a group of its own, with an empty prefix.
+        """
         size, tables = self.group.block_size, self._tables
         least = self.group.blocks_for(_LEAST_SHARED_TOKENS)
         if self.group.window or len(tables) == 1 or tables.shape[1] < least:
@@ -164,17 +167,59 @@ class BatchStep:
         """Stores the new tokens' keys and values, ``[T, Hkv, D]``."""
         self._part("BatchStep.write", layer).write(layer, k, v)
 
-    def attend(self, layer: int, q: mx.array, *, window: int | None = None, **options: Any) -> Any:
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: mx.array,
+        *,
+        window: int | None = None,
+        return_lse: Literal[False] = False,
+        **options: Unpack[BatchOptions],
+    ) -> mx.array: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: mx.array,
+        *,
+        window: int | None = None,
+        return_lse: Literal[True],
+        **options: Unpack[BatchOptions],
+    ) -> tuple[mx.array, mx.array]: ...
+    @overload
+    def attend(
+        self,
+        layer: int,
+        q: mx.array,
+        *,
+        window: int | None = None,
+        return_lse: bool,
+        **options: Unpack[BatchOptions],
+    ) -> mx.array | tuple[mx.array, mx.array]: ...
+    def attend(
+        self,
+        layer: int,
+        q: mx.array,
+        *,
+        window: int | None = None,
+        return_lse: bool = False,
+        **options: Unpack[BatchOptions],
+    ) -> mx.array | tuple[mx.array, mx.array]:
         """:func:`paged_attention` of the new tokens' queries, ``[T, H, D]``, over their sequences.
 
         A long prefix that neighbours in the batch share is read once for them all.
 
         Args:
             window: Narrows the layer's own window, if it has one.
-            options: ``scale``, ``softcap``, ``sinks``, ``alibi_slopes``, ``tree_mask``,
-                ``num_splits`` and ``return_lse``.
+            options: As in :func:`paged_attention`. The step supplies those that describe the
+                batch, the cache and the plan.
         """
-        return self._part("BatchStep.attend", layer).attend(layer, q, window, options)
+        part = self._part("BatchStep.attend", layer)
+        result: mx.array | tuple[mx.array, mx.array] = part.attend(
+            layer, q, window, {**options, "return_lse": return_lse}
+        )
+        return result
 
     def _flush(self) -> None:
         for part in self._groups:

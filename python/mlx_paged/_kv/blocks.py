@@ -79,7 +79,7 @@ class BlockGroup:
         return mx.arange(table.start, length)[:, None]
 
     def stack(self, tables: list[BlockTable]) -> tuple[NDArray[np.int32], mx.array]:
-        """A batch's table, on the host and for the kernels. Most decode steps can use the last."""
+        """A batch's table, on the host and for the kernels. Cached, as it seldom changes."""
         rows = [table.blocks.tobytes() for table in tables]
         if rows != self._stacked_rows:
             width = max(map(len, rows))

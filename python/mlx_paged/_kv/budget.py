@@ -6,8 +6,9 @@ import mlx.core as mx
 
 from .blocks import BlockGroup
 
-# Of the memory that is left. The rest is for activations, and for a layer while it grows.
-_DEFAULT_SHARE = 0.75
+# The default budget, as a fraction of free memory. The rest is for activations, and for the second
+# copy of a layer's pool while it is resized.
+_DEFAULT_FRACTION = 0.75
 
 # A pool shrinks only when it is this many times too large, so that it does not go back and forth.
 _OVERSIZE = 3
@@ -24,7 +25,7 @@ def default_budget() -> int:
         or info.get("total_memory")
         or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     )
-    return max(int((int(total) - mx.get_active_memory()) * _DEFAULT_SHARE), 0)
+    return max(int((int(total) - mx.get_active_memory()) * _DEFAULT_FRACTION), 0)
 
 
 def bytes_of(groups: list[BlockGroup], blocks: list[int]) -> int:

@@ -9,6 +9,8 @@ from typing import NamedTuple, NoReturn
 import mlx.core as mx
 
 from .._base.checks import expect_array, expect_count, outside_tracing
+from .._base.errors import argument_error
+from .._base.options import PoolDtype
 from .._ops.pool import KVPool
 from .batch import BatchStep, GroupStep
 from .blocks import BlockGroup, BlockTable, Growth
@@ -48,7 +50,7 @@ class BlockManager:
         layers: Sequence[LayerSpec],
         *,
         block_size: int = 16,
-        kv_cache_dtype: str = "auto",
+        kv_cache_dtype: PoolDtype = "auto",
         max_bytes: int | None = None,
         trim_margin: int = 0,
         eviction: Eviction | None = None,
@@ -68,8 +70,8 @@ class BlockManager:
         for index, spec in enumerate(self._layers):
             if not isinstance(spec, LayerSpec):
                 kind = type(spec).__name__
-                raise TypeError(
-                    f"[{operation}] layers[{index}] must be a LayerSpec, but is {kind}."
+                raise argument_error(
+                    operation, f"layers[{index}] must be a LayerSpec, but is {kind}.", TypeError
                 )
             if spec.window is not None:
                 expect_count(operation, f"layers[{index}].window", spec.window, least=1)
@@ -167,9 +169,10 @@ class BlockManager:
         operation = outside_tracing("BlockManager.restore")
         length = expect_count(operation, "length", length, least=0)
         if len(contents) != len(self._layers):
-            raise ValueError(
-                f"[{operation}] contents must have {len(self._layers)} entries, one for each "
-                f"layer, but has {len(contents)}."
+            raise argument_error(
+                operation,
+                f"contents must have {len(self._layers)} entries, one for each "
+                f"layer, but has {len(contents)}.",
             )
         for layer, (spec, (k, v)) in enumerate(zip(self._layers, contents, strict=True)):
             _check_contents(operation, layer, spec, length, k, v)
@@ -326,12 +329,14 @@ def _check_contents(
         name, shape = f"The {name} of layer {layer}", (spec.num_kv_heads, size or spec.head_dim)
         expect_array(operation, name, rows)
         if rows.shape[1:] != shape or rows.dtype != spec.dtype:
-            raise ValueError(
-                f"[{operation}] {name} must be [tokens, {shape[0]}, {shape[1]}] in {spec.dtype}, "
-                f"but are {list(rows.shape)} in {rows.dtype}."
+            raise argument_error(
+                operation,
+                f"{name} must be [tokens, {shape[0]}, {shape[1]}] in {spec.dtype}, "
+                f"but are {list(rows.shape)} in {rows.dtype}.",
             )
         if not least <= len(rows) <= length or len(rows) != len(k):
-            raise ValueError(
-                f"[{operation}] {name} must hold the last {least} to {length} tokens, keys and "
-                f"values alike, but hold {len(rows)}."
+            raise argument_error(
+                operation,
+                f"{name} must hold the last {least} to {length} tokens, keys and "
+                f"values alike, but hold {len(rows)}.",
             )

@@ -94,7 +94,8 @@ class PagedSequence:
 
     def free(self) -> None:
         """Gives the blocks back. Freeing twice is harmless; any other use is an error."""
-        # As a finalizer this may interrupt the manager, on any thread. So it only leaves word.
+        # As a finalizer this may interrupt the manager, on any thread. So it only queues the
+        # tables, and the manager releases their blocks later.
         tables, self._tables, self._length = self._tables, None, 0
         if tables is not None:
             self._manager._freed.append(tables)

@@ -1,24 +1,28 @@
 """Attention over a paged cache."""
 
-import inspect
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 import mlx.core as mx
 
 from .._base import validation
 from .._base.checks import expect_array
 from .._base.extension import _ext
-from .._base.types import Arguments, Scale, Stream
-from .planning import AttentionPlan
+from .._base.options import AttentionOptions, lists_options
+from .._base.types import Arguments, Stream
+from .._base.validation import USUAL_NAMES, BatchNames
 
 
 def attend(
-    operation: str, arguments: Arguments, pooled: bool = False, in_partitions: bool = False
+    operation: str,
+    arguments: Arguments,
+    pooled: bool = False,
+    in_partitions: bool = False,
+    names: BatchNames = USUAL_NAMES,
 ) -> list[mx.array]:
+    """Returns the output, then lse if `return_lse` asks for it, then a pool's arrays."""
     results = _ext.attention(operation, arguments, pooled=pooled, in_partitions=in_partitions)
     if validation.is_enabled():
-        validation.check_batch(operation, arguments)
+        validation.check_batch(operation, arguments, names=names)
     return results
 
 
@@ -30,8 +34,19 @@ def paged_attention(
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[AttentionOptions],
+) -> mx.array: ...
+@overload
+def paged_attention(
+    q: mx.array,
+    k_cache: mx.array,
+    v_cache: mx.array,
+    block_tables: mx.array | None,
+    context_lens: mx.array,
+    *,
     return_lse: Literal[True],
-    **options: Any,
+    **options: Unpack[AttentionOptions],
 ) -> tuple[mx.array, mx.array]: ...
 @overload
 def paged_attention(
@@ -41,46 +56,19 @@ def paged_attention(
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
-    scale: float | None = None,
-    cu_seqlens_q: mx.array | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: mx.array | None = None,
-    sinks: mx.array | None = None,
-    tree_mask: mx.array | None = None,
-    kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    v_scale: Scale = None,
-    cache_indirection: mx.array | None = None,
-    num_splits: int | Sequence[int] | mx.array | None = None,
-    plan: AttentionPlan | None = None,
-    return_lse: Literal[False] = False,
-    stream: Stream = None,
-) -> mx.array: ...
-def paged_attention(  # type: ignore[misc]
+    return_lse: bool,
+    **options: Unpack[AttentionOptions],
+) -> mx.array | tuple[mx.array, mx.array]: ...
+@lists_options("attention")
+def paged_attention(
     q: mx.array,
     k_cache: mx.array,
     v_cache: mx.array,
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
-    scale: float | None = None,
-    cu_seqlens_q: mx.array | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: mx.array | None = None,
-    sinks: mx.array | None = None,
-    tree_mask: mx.array | None = None,
-    kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    v_scale: Scale = None,
-    cache_indirection: mx.array | None = None,
-    num_splits: int | Sequence[int] | mx.array | None = None,
-    plan: AttentionPlan | None = None,
     return_lse: bool = False,
-    stream: Stream = None,
+    **options: Unpack[AttentionOptions],
 ) -> mx.array | tuple[mx.array, mx.array]:
     """Attention of a batch of sequences over a paged cache.
 
@@ -113,7 +101,7 @@ def paged_attention(  # type: ignore[misc]
         cache_indirection: ``[S / beams, beams, >= longest context]``: the beam of its group whose
             blocks hold a sequence's token. Sequence ``group * beams + beam`` is that beam.
         num_splits: How many parts to cut contexts into, for all sequences or for each. It is a
-            wish, and changes only speed and rounding. Default: planned from the lengths.
+            request, and changes only speed and rounding. Default: planned from the lengths.
         plan: From :func:`plan_attention`, to save planning again.
         return_lse: Also return the natural log of each softmax's denominator.
         stream: The stream or device to run on.
@@ -121,19 +109,15 @@ def paged_attention(  # type: ignore[misc]
     Returns:
         ``[T, H, Dv]`` in the type of ``q``; with ``return_lse``, that and float32 ``[T, H]``.
     """
-    # In the signature's order. `locals()` of so many would add half to the cost of the call.
-    values = (
-        q, k_cache, v_cache, block_tables, context_lens, scale, cu_seqlens_q, causal, window,
-        softcap, alibi_slopes, sinks, tree_mask, kv_cache_dtype, k_scale, v_scale,
-        cache_indirection, num_splits, plan, return_lse, stream,
-    )  # fmt: skip
-    results = _ext.attention_by_position("paged_attention", _PARAMETERS, values)
+    # Decoding is bound by the host, so this fills the call's own dict and makes no other.
+    arguments: Any = options
+    arguments["q"], arguments["k_cache"], arguments["v_cache"] = q, k_cache, v_cache
+    arguments["block_tables"], arguments["context_lens"] = block_tables, context_lens
+    arguments["return_lse"] = return_lse
+    results = _ext.attention("paged_attention", arguments)
     if validation.is_enabled():
-        validation.check_batch("paged_attention", locals())
+        validation.check_batch("paged_attention", arguments)
     return (results[0], results[1]) if return_lse else results[0]
-
-
-_PARAMETERS = tuple(inspect.signature(paged_attention).parameters)
 
 
 def paged_attention_v1(

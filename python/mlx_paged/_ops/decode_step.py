@@ -1,12 +1,13 @@
 """One decode step in one call."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import mlx.core as mx
 
 from .._base import validation
 from .._base.extension import _ext
-from .._base.types import Arguments, Stream
+from .._base.options import StepOptions, lists_options
+from .._base.types import Arguments
 
 
 def step(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
@@ -16,6 +17,7 @@ def step(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.
     return results
 
 
+@lists_options("step")
 def masked_multihead_attention(
     q: mx.array,
     k: mx.array,
@@ -24,15 +26,7 @@ def masked_multihead_attention(
     v_cache: mx.array,
     block_tables: mx.array | None,
     context_lens: mx.array,
-    *,
-    rope_dims: int = 0,
-    rope_base: float | None = 10000.0,
-    rope_traditional: bool = False,
-    rope_scale: float = 1.0,
-    rope_freqs: mx.array | None = None,
-    cyclic_window: int | None = None,
-    stream: Stream = None,
-    **options: Any,
+    **options: Unpack[StepOptions],
 ) -> tuple[mx.array, mx.array, mx.array]:
     """TensorRT-LLM's decode step: rotates ``q`` and ``k``, stores ``k`` and ``v``, and attends.
 
@@ -51,15 +45,16 @@ def masked_multihead_attention(
         rope_freqs: ``[rope_dims / 2]`` periods, which override ``rope_base``.
         cyclic_window: The token at position ``p`` lives at index ``p % cyclic_window``, and only
             that many are seen. The table need hold no more.
-        stream: The stream or device to run on.
-        options: Those of :func:`paged_attention`, less ``cu_seqlens_q``, ``causal``, ``tree_mask``
-            and ``return_lse``. ``cache_indirection`` is not read for the new token. If it is
-            exactly ``cyclic_window`` wide, its columns are indices, not positions.
+        cache_indirection: It is not read for the new token. If it is exactly ``cyclic_window``
+            wide, its columns are indices, not positions.
+        options: The others are as in :func:`paged_attention`.
 
     Returns:
         The output ``[S, H, Dv]``, and the two caches with the new tokens.
     """
-    arguments = dict(locals())
-    arguments.update(arguments.pop("options"))
+    arguments: Any = options
+    arguments["q"], arguments["k"], arguments["v"] = q, k, v
+    arguments["k_cache"], arguments["v_cache"] = k_cache, v_cache
+    arguments["block_tables"], arguments["context_lens"] = block_tables, context_lens
     out, k_cache, v_cache = step("masked_multihead_attention", arguments)
     return out, k_cache, v_cache

@@ -1,19 +1,10 @@
-"""Sharing a batch's work among the GPU's cores."""
-
-from typing import NamedTuple
+"""Dividing a batch's work among the GPU's cores."""
 
 import mlx.core as mx
 
 from .._base import validation
 from .._base.extension import _ext
-from .._base.types import Stream
-
-
-class AttentionPlan(NamedTuple):
-    """Opaque. It is a tuple only so that ``mx.eval`` and ``mx.compile`` can take it."""
-
-    work: mx.array
-    layout: str
+from .._base.types import AttentionPlan, Stream
 
 
 def plan_attention(

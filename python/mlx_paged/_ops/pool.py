@@ -1,19 +1,29 @@
 """One layer's cache, written in place."""
 
-from typing import Any, NoReturn
+import functools
+from typing import Any, Literal, NoReturn, Unpack, overload
 
 import mlx.core as mx
 
 from .._base import validation
 from .._base.checks import expect_count, outside_tracing
+from .._base.errors import argument_error
 from .._base.extension import _ext
+from .._base.options import (
+    CacheFormat,
+    PoolAttentionOptions,
+    PoolDtype,
+    PoolPrefixOptions,
+    PoolScoresOptions,
+    PoolStepOptions,
+)
 from .._base.types import Arguments, Stream
+from .._base.validation import USUAL_NAMES, BatchNames
 from . import attention, decode_step, scores, shared_prefix, writes
 
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _STORAGE_TYPES = {"int8": mx.int8, "fp8": mx.uint8}
-_STORAGE_NAMES = ("kv_cache_dtype", "k_cache", "v_cache", "k_scale", "v_scale")
-_LARGEST_HEAD = 576
+_STORAGE_NAMES = ("k_cache", "v_cache", *CacheFormat.__annotations__)
 _MOST_SLOTS = 2**31 - 2
 
 
@@ -34,8 +44,9 @@ class KVPool:
             element and a scale per token and head, and need no calibration.
     """
 
-    # The pool holds the only handles on its arrays, and writes change their buffers. So each read
-    # returns them anew, and the pool moves on to those: a later write then depends on the read.
+    # Writes change the arrays' buffers in place, so a write must wait for earlier reads. Each read
+    # therefore returns aliases of the arrays as extra outputs, and the pool keeps those instead:
+    # in MLX's graph, the next write then depends on the read.
 
     def __init__(
         self,
@@ -46,17 +57,17 @@ class KVPool:
         dtype: mx.Dtype,
         block_size: int = 16,
         v_head_dim: int | None = None,
-        kv_cache_dtype: str = "auto",
+        kv_cache_dtype: PoolDtype = "auto",
     ) -> None:
         operation = outside_tracing("KVPool")
         if not isinstance(dtype, mx.Dtype) or dtype not in _FLOAT_TYPES:
-            raise ValueError(
-                f"[KVPool] dtype must be mx.float32, mx.float16 or mx.bfloat16, but is {dtype}."
+            raise argument_error(
+                "KVPool", f"dtype must be mx.float32, mx.float16 or mx.bfloat16, but is {dtype}."
             )
         if kv_cache_dtype not in ("auto", *_STORAGE_TYPES):
-            raise ValueError(
-                "[KVPool] kv_cache_dtype must be 'auto', 'int8' or 'fp8', "
-                f"but is {kv_cache_dtype!r}."
+            raise argument_error(
+                "KVPool",
+                f"kv_cache_dtype must be 'auto', 'int8' or 'fp8', but is {kv_cache_dtype!r}.",
             )
         block_size = expect_count(operation, "block_size", block_size, least=1)
         shape = (
@@ -85,7 +96,7 @@ class KVPool:
         return self._dtype
 
     @property
-    def kv_cache_dtype(self) -> str:
+    def kv_cache_dtype(self) -> PoolDtype:
         return self._kv_cache_dtype
 
     @property
@@ -100,13 +111,51 @@ class KVPool:
         arguments = {"k": k, "v": v, "slot_mapping": slot_mapping, "stream": stream}
         self._arrays = writes.write(operation, self._with_caches(operation, arguments), pooled=True)
 
+    @overload
     def attend(
-        self, q: mx.array, block_tables: mx.array | None, context_lens: mx.array, **options: Any
-    ) -> Any:
+        self,
+        q: mx.array,
+        block_tables: mx.array | None,
+        context_lens: mx.array,
+        *,
+        return_lse: Literal[False] = False,
+        **options: Unpack[PoolAttentionOptions],
+    ) -> mx.array: ...
+    @overload
+    def attend(
+        self,
+        q: mx.array,
+        block_tables: mx.array | None,
+        context_lens: mx.array,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[PoolAttentionOptions],
+    ) -> tuple[mx.array, mx.array]: ...
+    @overload
+    def attend(
+        self,
+        q: mx.array,
+        block_tables: mx.array | None,
+        context_lens: mx.array,
+        *,
+        return_lse: bool,
+        **options: Unpack[PoolAttentionOptions],
+    ) -> mx.array | tuple[mx.array, mx.array]: ...
+    def attend(
+        self,
+        q: mx.array,
+        block_tables: mx.array | None,
+        context_lens: mx.array,
+        *,
+        return_lse: bool = False,
+        **options: Unpack[PoolAttentionOptions],
+    ) -> mx.array | tuple[mx.array, mx.array]:
         """:func:`paged_attention` over this pool, with its options and its result."""
-        arguments = {"q": q, "block_tables": block_tables, "context_lens": context_lens, **options}
-        out, lse = self._attend(outside_tracing("KVPool.attend"), arguments)
-        return (out, lse) if options.get("return_lse") else out
+        arguments: Any = options
+        arguments["q"], arguments["return_lse"] = q, return_lse
+        arguments["block_tables"], arguments["context_lens"] = block_tables, context_lens
+        results = self._attend(outside_tracing("KVPool.attend"), arguments)
+        return (results[0], results[1]) if return_lse else results[0]
 
     def step(
         self,
@@ -115,15 +164,16 @@ class KVPool:
         v: mx.array,
         block_tables: mx.array | None,
         context_lens: mx.array,
-        **options: Any,
+        **options: Unpack[PoolStepOptions],
     ) -> mx.array:
         """:func:`masked_multihead_attention` on this pool, with its options; returns the output."""
         operation = outside_tracing("KVPool.step")
         batch = {"q": q, "k": k, "v": v, "block_tables": block_tables, "context_lens": context_lens}
-        arguments = self._with_caches(operation, batch | options)
+        arguments = self._with_caches(operation, {**batch, **options})
         out, *self._arrays = decode_step.step(operation, arguments, pooled=True)
         return out
 
+    @overload
     def attend_shared_prefix(
         self,
         q: mx.array,
@@ -133,13 +183,56 @@ class KVPool:
         context_lens: mx.array,
         *,
         cu_seqlens_prefix: mx.array | None = None,
-        **options: Any,
-    ) -> Any:
+        return_lse: Literal[False] = False,
+        **options: Unpack[PoolPrefixOptions],
+    ) -> mx.array: ...
+    @overload
+    def attend_shared_prefix(
+        self,
+        q: mx.array,
+        prefix_tables: mx.array,
+        prefix_lens: mx.array,
+        block_tables: mx.array,
+        context_lens: mx.array,
+        *,
+        cu_seqlens_prefix: mx.array | None = None,
+        return_lse: Literal[True],
+        **options: Unpack[PoolPrefixOptions],
+    ) -> tuple[mx.array, mx.array]: ...
+    @overload
+    def attend_shared_prefix(
+        self,
+        q: mx.array,
+        prefix_tables: mx.array,
+        prefix_lens: mx.array,
+        block_tables: mx.array,
+        context_lens: mx.array,
+        *,
+        cu_seqlens_prefix: mx.array | None = None,
+        return_lse: bool,
+        **options: Unpack[PoolPrefixOptions],
+    ) -> mx.array | tuple[mx.array, mx.array]: ...
+    def attend_shared_prefix(
+        self,
+        q: mx.array,
+        prefix_tables: mx.array,
+        prefix_lens: mx.array,
+        block_tables: mx.array,
+        context_lens: mx.array,
+        *,
+        cu_seqlens_prefix: mx.array | None = None,
+        return_lse: bool = False,
+        **options: Unpack[PoolPrefixOptions],
+    ) -> mx.array | tuple[mx.array, mx.array]:
         """:func:`shared_prefix_attention` over this pool, with its options and its result."""
-        arguments = dict(locals())
         operation = outside_tracing("KVPool.attend_shared_prefix")
-        return shared_prefix.attend_in_halves(
-            operation, lambda half: self._attend(operation, half), arguments, options
+        return shared_prefix.attend_with_prefixes(
+            operation,
+            functools.partial(self._attend, operation),
+            shared_prefix.Prefixes(prefix_tables, prefix_lens, cu_seqlens_prefix),
+            {"q": q, "block_tables": block_tables, "context_lens": context_lens},
+            return_lse,
+            options,
         )
 
     def scores(
@@ -148,12 +241,12 @@ class KVPool:
         block_tables: mx.array | None,
         context_lens: mx.array,
         lse: mx.array,
-        **options: Any,
+        **options: Unpack[PoolScoresOptions],
     ) -> mx.array:
         """:func:`paged_attention_scores` over this pool, with its options."""
         operation = outside_tracing("KVPool.scores")
         batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens, "lse": lse}
-        arguments = self._with_caches(operation, batch | options)
+        arguments = self._with_caches(operation, {**batch, **options})
         masses, *self._arrays = scores.sum_masses(operation, arguments, pooled=True)
         return masses
 
@@ -192,6 +285,7 @@ class KVPool:
         )
 
     def _with_caches(self, operation: str, arguments: Arguments) -> Arguments:
+        """Checks `arguments`, and adds the pool's arrays and format to that same dict."""
         for name in _STORAGE_NAMES:
             if name in arguments:
                 raise ValueError(f"[{operation}] A pool keeps its own {name}, so it takes none.")
@@ -203,7 +297,7 @@ class KVPool:
                 f"[{operation}] {name} must have the pool's type, {self._dtype}, "
                 f"but is {rows.dtype}."
             )
-        return self._add_storage(arguments.copy())
+        return self._add_storage(arguments)
 
     def _add_storage(self, arguments: Arguments) -> Arguments:
         arguments["kv_cache_dtype"] = self._kv_cache_dtype
@@ -244,10 +338,15 @@ class KVPool:
             new.reshape(old.shape) for new, old in zip(moved, self._arrays, strict=True)
         ]
 
-    def _attend(self, operation: str, arguments: Arguments) -> list[mx.array]:
+    def _attend(
+        self, operation: str, arguments: Arguments, names: BatchNames = USUAL_NAMES
+    ) -> list[mx.array]:
+        """Returns the output, and then lse if `return_lse` asks for it."""
         arguments = self._with_caches(operation, arguments)
-        out, lse, *self._arrays = attention.attend(operation, arguments, pooled=True)
-        return [out, lse]
+        results = attention.attend(operation, arguments, pooled=True, names=names)
+        count = len(self._arrays)
+        self._arrays = results[-count:]
+        return results[:-count]
 
 
 def _resized(cache: mx.array, num_blocks: int) -> mx.array:
@@ -260,17 +359,18 @@ def _resized(cache: mx.array, num_blocks: int) -> mx.array:
 def _block_count(operation: str, num_blocks: int, block_size: int) -> int:
     num_blocks = expect_count(operation, "num_blocks", num_blocks, least=0)
     if num_blocks * block_size > _MOST_SLOTS:
-        raise ValueError(
-            f"[{operation}] num_blocks times block_size must be at most {_MOST_SLOTS}, "
-            f"but they are {num_blocks} and {block_size}."
+        raise argument_error(
+            operation,
+            f"num_blocks times block_size must be at most {_MOST_SLOTS}, "
+            f"but they are {num_blocks} and {block_size}.",
         )
     return num_blocks
 
 
 def _head_size(name: str, value: int) -> int:
     size = expect_count("KVPool", name, value, least=8)
-    if size % 8 or size > _LARGEST_HEAD:
-        raise ValueError(
-            f"[KVPool] {name} must be a multiple of 8, up to {_LARGEST_HEAD}, but is {size}."
+    if size % 8 or size > _ext.MAX_HEAD_SIZE:
+        raise argument_error(
+            "KVPool", f"{name} must be a multiple of 8, up to {_ext.MAX_HEAD_SIZE}, but is {size}."
         )
     return size

@@ -1,10 +1,15 @@
 """How much attention each key gets."""
 
+from typing import Unpack
+
 import mlx.core as mx
 
 from .._base import validation
 from .._base.extension import _ext
-from .._base.types import Arguments, Scale, Stream
+from .._base.options import ScoresOptions, lists_options, supported_by
+from .._base.types import Arguments, Stream
+
+_SUPPORTED = supported_by("scores")
 
 
 def sum_masses(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
@@ -14,25 +19,14 @@ def sum_masses(operation: str, arguments: Arguments, pooled: bool = False) -> li
     return results
 
 
+@lists_options("scores")
 def paged_attention_scores(
     q: mx.array,
     k_cache: mx.array,
     block_tables: mx.array | None,
     context_lens: mx.array,
     lse: mx.array,
-    *,
-    scale: float | None = None,
-    cu_seqlens_q: mx.array | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: mx.array | None = None,
-    sinks: mx.array | None = None,
-    tree_mask: mx.array | None = None,
-    kv_cache_dtype: str = "auto",
-    k_scale: Scale = None,
-    cache_indirection: mx.array | None = None,
-    stream: Stream = None,
+    **options: Unpack[ScoresOptions],
 ) -> mx.array:
     """For each key, the sum of ``exp(score - lse)`` over its sequence's queries.
 
@@ -46,7 +40,12 @@ def paged_attention_scores(
     Returns:
         float32 ``[S, H, max_blocks * block_size]``, by position in the sequence.
     """
-    return sum_masses("paged_attention_scores", locals())[0]
+    operation = "paged_attention_scores"
+    # The extension would accept v_scale, which a pool passes to it.
+    if unknown := sorted(set(options).difference(_SUPPORTED)):
+        raise TypeError(f"[{operation}] There is no option {unknown[0]!r}.")
+    batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens, "lse": lse}
+    return sum_masses(operation, {**batch, "k_cache": k_cache, **options})[0]
 
 
 def calc_reduced_attn_scores(

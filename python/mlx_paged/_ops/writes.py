@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from .._base import validation
 from .._base.extension import _ext
+from .._base.options import KVCacheDtype
 from .._base.types import Arguments, Scale, Stream
 
 
@@ -32,7 +33,7 @@ def reshape_and_cache(
     v_cache: mx.array,
     slot_mapping: mx.array,
     *,
-    kv_cache_dtype: str = "auto",
+    kv_cache_dtype: KVCacheDtype = "auto",
     k_scale: Scale = None,
     v_scale: Scale = None,
     stream: Stream = None,
@@ -67,7 +68,7 @@ def quantize_and_cache(
     v_scale: mx.array,
     slot_mapping: mx.array,
     *,
-    kv_cache_dtype: str = "auto",
+    kv_cache_dtype: KVCacheDtype = "auto",
     stream: Stream = None,
 ) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     """:func:`reshape_and_cache` into 8-bit caches, with a scale found for each token and head.

@@ -22,7 +22,7 @@ def measure_bandwidth() -> dict[str, float]:
 def _with_mlx() -> dict[str, float]:
     """Each call needs the last one's result. Calls that overlapped could share cached lines."""
     side = int((workload.ROTATED_BYTES / 4) ** 0.5) // 256 * 256
-    # With this variance, products neither grow nor fade.
+    # With this variance, repeated products neither overflow nor vanish.
     bound = (3 / side) ** 0.5
     matrix = mx.random.uniform(-bound, bound, (side, side))
     mx.eval(matrix)

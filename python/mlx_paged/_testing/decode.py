@@ -25,7 +25,7 @@ class Case(NamedTuple):
     tokens: int
     group: int = HEADS // KV_HEADS  # query heads per KV head
     head_dim: int = HEAD_DIM
-    cache: str = "bfloat16"  # an 8-bit one meets bfloat16 queries
+    cache: str = "bfloat16"  # with an 8-bit cache, queries are bfloat16
     layout: str = "paged"
 
     def __str__(self) -> str:
@@ -72,10 +72,10 @@ def checked_layers(workload: Workload) -> tuple[Layer, Layer]:
 
 def measure(workload: Workload) -> dict[str, Any]:
     ours, sdpa = checked_layers(workload)
-    # In turns, since a host's speed drifts, and it sets that of a GPU's short calls.
-    turns = [
+    # Interleaved, since the host's speed drifts, and a GPU's short calls are bound by the host.
+    repeats = [
         (time_layer(ours, workload.q), time_layer(sdpa, workload.dense_q()))
         for _ in range(_GPU_TURNS if on_gpu() else 1)
     ]
-    seconds, sdpa_seconds = map(statistics.median, zip(*turns, strict=True))
+    seconds, sdpa_seconds = map(statistics.median, zip(*repeats, strict=True))
     return {"bytes": workload.nbytes, "seconds": seconds, "sdpa_seconds": sdpa_seconds}

@@ -163,14 +163,6 @@ def _attention_with(*batch: Sequence[int], **given: Any) -> Callable[[], None]:
 
 _DECODES = [0, 1, 45, 700]
 _RAGGED = [90, 700, 5, 41], [70, 4, 0, 1]
-_SCORE_RULES = {
-    "alibi_slopes": True,
-    "softcap": 3.0,
-    "sinks": True,
-    "tree_mask": True,
-    "window": 60,
-}
-
 FAMILIES: dict[str, Callable[[], None]] = {
     "decode, float32": functools.partial(decode, dtype=mx.float32, head_dim=128),
     "decode, float16": functools.partial(decode, dtype=mx.float16, head_dim=128),
@@ -181,7 +173,9 @@ FAMILIES: dict[str, Callable[[], None]] = {
     "decode, planned batch": _attention_with([700] + [3] * 130, dtype=mx.float16, heads=6),
     "prefill": _attention_with(*_RAGGED, dtype=mx.bfloat16, head_dim=128),
     "results in the memory of q": in_place,
-    "masks and score rules": _attention_with(*_RAGGED, dtype=mx.float16, **_SCORE_RULES),
+    "masks and score rules": _attention_with(
+        *_RAGGED, dtype=mx.float16, **reference.EVERY_SCORE_RULE
+    ),
     "8-bit caches": eight_bit_caches,
     "int8 pool": int8_pool,
     "Paddle's int8 cache": paddle_cache,

@@ -12,6 +12,15 @@ Ints = NDArray[np.integer[Any]]
 # The bound on `relative_error`, by type.
 TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 1.5e-2}
 
+# An example of each rule, for `random_problem`, which draws an array in place of True.
+EVERY_SCORE_RULE: dict[str, Any] = {
+    "alibi_slopes": True,
+    "softcap": 3.0,
+    "sinks": True,
+    "tree_mask": True,
+    "window": 60,
+}
+
 
 def relative_error(actual: Floats, expected: Floats) -> float:
     """The worst row's error over its norm. A row that should be zero must be; NaN never passes."""

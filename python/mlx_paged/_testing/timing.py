@@ -72,7 +72,7 @@ def _pipelined_seconds(rounds: deque[mx.array]) -> float:
         mx.eval(rounds.popleft())
         ends.append(time.perf_counter())
     mx.eval(rounds[0])
-    # Two rounds at a time, since an end that is seen late makes the next look early.
+    # Average two rounds at a time: noticing one round's end late makes the next look short.
     ends = ends[WARM_UP_ROUNDS - 1 :]
     return statistics.median((end - start) / 2 for start, end in zip(ends, ends[2:], strict=False))
 

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 
+from .._base.options import KVCacheDtype
+from .._base.types import AttentionPlan
 from .._ops import attention, planning, writes
 from .problems import Problem, compare, pack_keys, stored_as, to_numpy
 from .reference import Floats, relative_error
@@ -15,11 +17,12 @@ from .timing import Layer
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
 
-# Calls take turns on caches that together are this large, so that no processor cache holds them.
+# Calls rotate through caches that together are this large, so no processor cache holds them.
 ROTATED_BYTES = 512 * 2**20
 _MOST_COPIES = 1024
 
-# Only shows that the same thing is being timed: peers round scores to 16 bits, or caches to 8.
+# Loose, since peers round scores to 16 bits or caches to 8. It only shows that both sides compute
+# the same thing.
 PEER_TOLERANCE = 0.2
 
 Pair = tuple[mx.array, mx.array]
@@ -50,7 +53,7 @@ class Workload:
     floats: Pair  # K and V as drawn
     stored: tuple[mx.array, ...]  # the same, or 8-bit K and V and their scales
     layout: str
-    copies: int  # 0 for as many as it takes
+    copies: int  # 0 for as many as fill ROTATED_BYTES
 
     def __post_init__(self) -> None:
         if self.layout == "dense":
@@ -71,15 +74,15 @@ class Workload:
         keywords = [{**self.options, **scales, **options} for scales in self.scales]
 
         def layer(q: mx.array, call: int) -> mx.array:
-            turn = call % len(self.caches)
+            copy = call % len(self.caches)
             out: mx.array = attention.paged_attention(
-                q, *self.caches[turn], *batch, **keywords[turn]
+                q, *self.caches[copy], *batch, **keywords[copy]
             )
             return out
 
         return layer
 
-    def plan(self) -> planning.AttentionPlan:
+    def plan(self) -> AttentionPlan:
         tables = None if self.layout == "dense" else self.tables
         return planning.plan_attention(self.q, self.caches[0][0], tables, self.lengths)
 
@@ -178,7 +181,7 @@ def _quantise(k: mx.array, v: mx.array, kv_cache_dtype: str) -> tuple[mx.array, 
         mx.zeros(k.shape[:3]),
         mx.zeros(v.shape[:3]),
         mx.arange(k.shape[0] * BLOCK_SIZE),
-        kv_cache_dtype=kv_cache_dtype,
+        kv_cache_dtype=cast(KVCacheDtype, kv_cache_dtype),
     )
 
 
@@ -192,7 +195,8 @@ def _named_scales(stored: Sequence[mx.array]) -> dict[str, mx.array]:
     return dict(zip(("k_scale", "v_scale"), stored[2:], strict=False))
 
 
-# These two move words, which is quick on a CPU, and on CUDA compiles one gather for all types.
+# These two copy through an integer view: it is quick on a CPU, and CUDA then compiles one gather
+# for all types.
 def _gather(blocks: mx.array, tables: mx.array) -> mx.array:
     words = mx.take(blocks.view(mx.uint32), tables, axis=0)
     return mx.contiguous(words.swapaxes(1, 2).flatten(2, 3)).view(blocks.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from .._kv.batch import narrowest
-from .._kv.eviction import EvictingStep, refuse_distances
+from .._kv.eviction import EvictingStep, refuse_positional
 from . import _dense
 from ._rows import Rows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask
@@ -27,7 +27,7 @@ class PagedCache:
 
     def __init__(self, rows: Rows, layer: int) -> None:
         self.rows, self.layer = rows, layer
-        self.spec = spec = rows.home.manager.layers[layer]
+        self.spec = spec = rows.installation.manager.layers[layer]
         keys = spec.num_kv_heads, spec.head_dim
         values = spec.num_kv_heads, spec.v_head_dim or spec.head_dim
         self._expected = keys, spec.dtype, values, spec.dtype
@@ -41,7 +41,7 @@ class PagedCache:
     def make_mask(
         self, N: int, return_array: bool = False, window_size: int | None = None
     ) -> CausalMask:
-        if self.rows.home.has_stock_layers:
+        if self.rows.installation.has_stock_layers:
             # Masks are made before any layer runs: the last moment when all are still unchanged.
             self.rows.check_room(N)
         return CausalMask(window_size or self.spec.window)
@@ -87,7 +87,7 @@ class PagedCache:
         options = {"scale": scale, "sinks": sinks}
         if mask is not None or _dense.is_faster(step.width):
             if isinstance(part, EvictingStep):
-                refuse_distances("mlx_paged.lm", self.layer, window=window, mask=mask)
+                refuse_positional("mlx_paged.lm", self.layer, window=window, mask=mask)
                 kept = part.keep_queries(self.layer, step.pack(queries), options)
                 queries = mx.depends(queries, kept)
             return _dense.attend(
@@ -105,7 +105,7 @@ class PagedCache:
     @property
     def state(self) -> tuple[object, ...]:
         """mlx-lm evaluates this after each chunk of a prompt, so it gathers nothing."""
-        return *self.rows.home.manager._pending_arrays(self.layer), _Unsaveable()
+        return *self.rows.installation.manager._pending_arrays(self.layer), _Unsaveable()
 
     @property
     def nbytes(self) -> int:
@@ -149,7 +149,7 @@ class PagedCache:
     def extract(self, idx: int) -> "PagedCache":
         def one_row() -> Rows:
             self.rows.expect_in_step()
-            return Rows(self.rows.home, [self.rows.sequences[idx].fork()], is_batch=False)
+            return Rows(self.rows.installation, [self.rows.sequences[idx].fork()], is_batch=False)
 
         return self._derive(("extract", idx), one_row)
 
@@ -160,7 +160,7 @@ class PagedCache:
 
         def all_rows() -> Rows:
             forks = [sequence for part in parts for sequence in part.forks()]
-            return Rows(first.rows.home, forks, is_batch=True)
+            return Rows(first.rows.installation, forks, is_batch=True)
 
         return first._derive(("merge", *map(id, parts)), all_rows)
 
@@ -171,7 +171,10 @@ class PagedCache:
         return PagedCache(self.rows.derive(self.layer, name, make), self.layer)
 
     def _rows_of(self, other: Any) -> Rows:
-        if not isinstance(other, PagedCache) or other.rows.home is not self.rows.home:
+        if (
+            not isinstance(other, PagedCache)
+            or other.rows.installation is not self.rows.installation
+        ):
             raise ValueError(
                 "[mlx_paged.lm] A batch can only hold caches of one installed model, but one is a "
                 f"{type(other).__name__} from elsewhere."

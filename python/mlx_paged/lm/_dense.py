@@ -8,7 +8,8 @@ from mlx_lm.models.base import create_causal_mask
 from .._kv.sequence import PagedSequence
 from ._rows import Step
 
-# From here on a chunk's products dwarf the gather, and MLX can use matrix hardware that we cannot.
+# From this many tokens on, gathering K and V costs little beside a chunk's matrix products, and
+# MLX's attention can use matrix hardware that our kernel cannot.
 _LONG_CHUNK = 256
 
 

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
 from ._cache import PagedCache, paged_leaves
-from ._rows import Home, Rows
+from ._rows import Installation, Rows
 from ._trees import leaves, map_leaves
 
 # Entries of a file's free-form metadata. Files without them load too.
@@ -62,7 +62,7 @@ def to_stock(cache: PagedCache) -> Any:
 
 
 def from_stock(
-    home: Home, layers: dict[int, int], blank: list[Any], caches: list[Any]
+    installation: Installation, layers: dict[int, int], blank: list[Any], caches: list[Any]
 ) -> list[Any]:
     """`layers` maps leaves to the manager's layers, and `blank` is a new stock cache."""
     expected, found = list(leaves(blank)), list(leaves(caches))
@@ -76,10 +76,12 @@ def from_stock(
         raise ValueError(f"its layers have different lengths, {sorted(lengths)}")
 
     if length := max(lengths, default=0):
-        sequence = home.manager.restore(length, [_contents(found[number]) for number in layers])
+        sequence = installation.manager.restore(
+            length, [_contents(found[number]) for number in layers]
+        )
     else:
-        sequence = home.manager.new_sequence()
-    rows = Rows(home, [sequence], is_batch=False)
+        sequence = installation.manager.new_sequence()
+    rows = Rows(installation, [sequence], is_batch=False)
     return map_leaves(
         caches, lambda n, cache: PagedCache(rows, layers[n]) if n in layers else cache
     )
@@ -124,7 +126,7 @@ def save(
         write(file_name, cache, metadata)
         return
     dense = map_leaves(cache, lambda _, c: to_stock(c) if isinstance(c, PagedCache) else c)
-    marks = {_MODEL: paged[0].rows.home.fingerprint(), _CHECKSUM: _checksum(dense)}
+    marks = {_MODEL: paged[0].rows.installation.fingerprint(), _CHECKSUM: _checksum(dense)}
     path = _with_suffix(file_name)
     # Written aside first, so that a failure leaves an earlier file whole.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
@@ -133,7 +135,9 @@ def save(
         draft.replace(path)
 
 
-def load(file_name: str | os.PathLike[str], home: Home) -> tuple[list[Any], dict[str, str]]:
+def load(
+    file_name: str | os.PathLike[str], installation: Installation
+) -> tuple[list[Any], dict[str, str]]:
     """Returns mlx-lm's own caches, and the user's metadata."""
     path = Path(file_name) if Path(file_name).is_file() else _with_suffix(file_name)
     if not path.is_file():
@@ -149,7 +153,7 @@ def load(file_name: str | os.PathLike[str], home: Home) -> tuple[list[Any], dict
         raise ValueError(f"{damaged}: {type(error).__name__}: {error}") from error
     if metadata.pop(_CHECKSUM, checksum) != checksum:
         raise ValueError(f"{damaged}: its contents do not match their checksum.")
-    if _MODEL in metadata and metadata.pop(_MODEL) != home.fingerprint():
+    if _MODEL in metadata and metadata.pop(_MODEL) != installation.fingerprint():
         raise ValueError(
             f"[load_prompt_cache] {path} is from another model: the weights or an adapter differ."
         )

@@ -5,17 +5,19 @@ import functools
 import os
 import warnings
 import weakref
-from typing import Any
+from typing import Any, Literal, overload
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 
+from .._base.errors import argument_error, detail_of
+from .._base.options import PoolDtype
 from .._kv.eviction import Eviction
 from .._kv.layer_spec import LayerSpec
 from .._kv.manager import BlockManager
 from . import _files, _hooks, _sharding
 from ._cache import paged_leaves
-from ._rows import Home
+from ._rows import Installation
 from ._survey import Survey, survey
 from ._trees import leaves
 
@@ -28,7 +30,7 @@ _installed: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 def install(
     model: Any,
     *,
-    kv_cache_dtype: str = "auto",
+    kv_cache_dtype: PoolDtype = "auto",
     block_size: int = 16,
     max_bytes: int | None = None,
     eviction: Eviction | None = None,
@@ -64,7 +66,7 @@ def install(
     try:  # on a made-up layer, so that bad options are refused whatever the model is
         BlockManager([LayerSpec(1, 8, dtype=mx.float32)], **options)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"[lm.install] {str(error).partition('] ')[2]}") from None
+        raise argument_error("lm.install", detail_of(error), type(error)) from None
 
     blank = _hooks.stock.make_prompt_cache(model)
     _hooks.attach(model)
@@ -98,7 +100,7 @@ class Handle:
         self._layers = {leaf: layer for layer, leaf in enumerate(found.specs)}
         self._owners = [index for index, cache in enumerate(blank) for _ in leaves([cache])]
         fingerprint = functools.partial(_fingerprint, self._model)
-        self._home = Home(manager, bool(found.reasons), fingerprint)
+        self._installation = Installation(manager, bool(found.reasons), fingerprint)
 
         def make_cache() -> list[Any]:
             return self._adopt(copy.deepcopy(blank))
@@ -111,7 +113,7 @@ class Handle:
     @property
     def manager(self) -> BlockManager:
         """It holds the blocks of all paged layers."""
-        return self._home.manager
+        return self._installation.manager
 
     @property
     def used_bytes(self) -> int:
@@ -142,23 +144,35 @@ class Handle:
         """Writes one sequence's cache to a file that mlx-lm can load without us."""
         _files.save(_hooks.stock.save_prompt_cache, file_name, cache, metadata)
 
+    @overload
+    def load_prompt_cache(
+        self, file_name: str | os.PathLike[str], return_metadata: Literal[False] = False
+    ) -> list[Any]: ...
+    @overload
+    def load_prompt_cache(
+        self, file_name: str | os.PathLike[str], return_metadata: Literal[True]
+    ) -> tuple[list[Any], dict[str, str]]: ...
+    @overload
+    def load_prompt_cache(
+        self, file_name: str | os.PathLike[str], return_metadata: bool
+    ) -> list[Any] | tuple[list[Any], dict[str, str]]: ...
     def load_prompt_cache(
         self, file_name: str | os.PathLike[str], return_metadata: bool = False
-    ) -> Any:
+    ) -> list[Any] | tuple[list[Any], dict[str, str]]:
         """As mlx-lm's function of this name, but the cache is checked and paged.
 
         Raises:
             ValueError: If the file is damaged, or from another model.
         """
-        caches, metadata = _files.load(file_name, self._home)
+        caches, metadata = _files.load(file_name, self._installation)
         cache = self._adopt(caches, f"[load_prompt_cache] {os.fspath(file_name)}")
         return (cache, metadata) if return_metadata else cache
 
     def uninstall(self) -> None:
         """Gives the model its own caches back. Paged ones can still be saved, but not continued."""
-        if not self._home.is_installed:
+        if not self._installation.is_installed:
             return
-        self._home.is_installed = False
+        self._installation.is_installed = False
         _installed.discard(self)
         if (model := self._model()) is not None:
             del vars(model)["make_cache"]
@@ -177,13 +191,13 @@ class Handle:
     def _adopt(self, caches: list[Any], subject: str = "[mlx_paged.lm] The cache") -> list[Any]:
         """A paged cache with the tokens of `caches`, which may be mlx-lm's own."""
         if paged := paged_leaves(caches):
-            if paged[0].rows.home is not self._home:
+            if paged[0].rows.installation is not self._installation:
                 raise ValueError(f"{subject} is from another model, or from before uninstall.")
             return caches
         try:
-            return _files.from_stock(self._home, self._layers, self._blank, caches)
+            return _files.from_stock(self._installation, self._layers, self._blank, caches)
         except ValueError as error:
-            detail = str(error).removeprefix("[BlockManager.restore] ").rstrip(".")
+            detail = detail_of(error).rstrip(".")
             raise ValueError(
                 f"{subject} does not fit this model: {detail[0].lower()}{detail[1:]}."
             ) from None

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Home:
+class Installation:
     """What all caches of an installed model have in common."""
 
     manager: BlockManager
@@ -54,12 +54,14 @@ class Step:
 
 
 class Rows:
-    def __init__(self, home: Home, sequences: list[PagedSequence], is_batch: bool) -> None:
-        self.home, self.sequences = home, sequences
+    def __init__(
+        self, installation: Installation, sequences: list[PagedSequence], is_batch: bool
+    ) -> None:
+        self.installation, self.sequences = installation, sequences
         # mlx-lm's batch caches have an offset for each row, and its others one int.
         self.is_batch = is_batch
         self._unread: list[int] | None = None  # of each right-padded prompt, the real tokens left
-        self._layers = range(len(home.manager.layers))
+        self._layers = range(len(installation.manager.layers))
         self._behind: set[int] = set()
         self._change: Hashable = None
         self._result: Any = None
@@ -110,18 +112,18 @@ class Rows:
         return [sequence.fork() for sequence in self.sequences]
 
     def copy(self) -> "Rows":
-        twin = Rows(self.home, self.forks(), self.is_batch)
+        twin = Rows(self.installation, self.forks(), self.is_batch)
         twin._unread = self._unread
         return twin
 
     def check_room(self, width: int) -> None:
         if not self._behind:  # else the pass has begun, and has its blocks
-            self.home.manager._check_append(
+            self.installation.manager._check_append(
                 self.sequences, self._counts(len(self.sequences), width)
             )
 
     def append(self, batch: int, width: int) -> Step:
-        if not self.home.is_installed:
+        if not self.installation.is_installed:
             raise RuntimeError(
                 "[mlx_paged.lm] This cache is from before uninstall. Make a new one, or save it "
                 "with save_prompt_cache and load it again."
@@ -133,9 +135,9 @@ class Rows:
                     f"[mlx_paged.lm] The cache holds {len(sequences)} sequences, but the model "
                     f"was given {batch}."
                 )
-            sequences = [self.home.manager.new_sequence() for _ in range(batch)]
+            sequences = [self.installation.manager.new_sequence() for _ in range(batch)]
         counts = self._counts(batch, width)
-        step = Step(self.home.manager.append(sequences, counts), counts, width)
+        step = Step(self.installation.manager.append(sequences, counts), counts, width)
         self.sequences = sequences
         if self._unread is not None:
             self._unread = [left - count for left, count in zip(self._unread, counts, strict=True)]

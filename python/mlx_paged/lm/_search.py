@@ -11,7 +11,7 @@ from mlx_lm.sample_utils import make_sampler
 
 from .._base.checks import expect_count
 from ._hooks import handle_of
-from ._sharding import in_unison
+from ._sharding import synchronized_sampler
 
 Progress = Callable[[int, int], None]
 
@@ -109,7 +109,7 @@ def generate_samples(
     tokens = _checked_prompt(
         "lm.generate_samples", model, tokenizer, prompt, num_samples=num_samples, **counts
     )
-    sampler = in_unison(model, sampler or make_sampler(temp=1.0))
+    sampler = synchronized_sampler(model, sampler or make_sampler(temp=1.0))
     paths = [_Path([], 0.0)] * num_samples
     with wired_limit(model):
         forks = _Forks(model, tokens, prefill_step_size, prompt_progress_callback)

@@ -54,7 +54,7 @@ def make_manager(model: Any, layers: list[LayerSpec], options: dict[str, Any]) -
     return _RankManager(layers, max_bytes=min(budgets), **options)
 
 
-def in_unison(model: Any, sampler: Sampler) -> Sampler:
+def synchronized_sampler(model: Any, sampler: Sampler) -> Sampler:
     """Gives every rank the tokens that rank 0 has drawn."""
     if (group := group_of(model)) is None:
         return sampler
@@ -62,7 +62,10 @@ def in_unison(model: Any, sampler: Sampler) -> Sampler:
 
 
 class _RankManager(BlockManager):
-    """Python collects a dead cache at another time on each rank, so that must decide no error."""
+    """Collects garbage before it reports running out of blocks.
+
+    Python collects a dead cache at another time on each rank, and all ranks must fail together.
+    """
 
     def restore(self, length: int, contents: Sequence[tuple[mx.array, mx.array]]) -> PagedSequence:
         return _without_garbage(super().restore, length, contents)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
+from .._base.errors import detail_of
 from .._kv.batch import narrowest
 from .._kv.layer_spec import LayerSpec
 from .._ops.pool import KVPool
@@ -113,7 +114,7 @@ class _Spy:
         try:
             KVPool(0, heads, size, v_head_dim=value_size, dtype=keys.dtype)
         except ValueError as error:
-            raise _UnservableError(str(error).removeprefix("[KVPool] ").rstrip(".")) from None
+            raise _UnservableError(detail_of(error).rstrip(".")) from None
         self.spec = LayerSpec(
             heads, size, dtype=keys.dtype, v_head_dim=value_size, window=self.window
         )

@@ -2,6 +2,6 @@
 
 from .group import EvictingGroup
 from .policy import Eviction, lay_out
-from .step import EvictingStep, refuse_distances
+from .step import EvictingStep, refuse_positional
 
-__all__ = ["EvictingGroup", "EvictingStep", "Eviction", "lay_out", "refuse_distances"]
+__all__ = ["EvictingGroup", "EvictingStep", "Eviction", "lay_out", "refuse_positional"]

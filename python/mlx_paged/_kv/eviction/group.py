@@ -15,12 +15,12 @@ import mlx.core as mx
 from ..._ops.pool import KVPool
 from ..blocks import BlockGroup, BlockTable, Growth
 from .policy import Layout, choose
-from .queries import Run, Runs, attention_mass, between
+from .queries import QuerySpan, QuerySpans, attention_mass, between
 
 
 class _History(NamedTuple):
-    runs: Runs = ()
-    # [KV heads of all layers, chosen slots], once any of those has been filled anew.
+    spans: QuerySpans = ()
+    # [KV heads of all layers, chosen slots]: each slot's token. None until a token has moved.
     positions: mx.array | None = None
 
 
@@ -53,7 +53,7 @@ class EvictingGroup(BlockGroup):
 
     def truncate(self, table: BlockTable, length: int) -> None:
         super().truncate(table, length)
-        self._set_runs(table, between(self._histories[table].runs, 0, length))
+        self._set_spans(table, between(self._histories[table].spans, 0, length))
 
     def positions(self, table: BlockTable, length: int, layer: int) -> mx.array:
         return self._positions(table, length - table.start)[self._heads[layer]].T
@@ -64,13 +64,13 @@ class EvictingGroup(BlockGroup):
         is_near = length + count - table.start > self.layout.budget - self.layout.queries
         return min(count, self.layout.queries) if is_near else 0
 
-    def add_run(self, table: BlockTable, run: Run) -> None:
-        """The run ends with the newest token. If it is empty, the older ones are of no use."""
-        count = run.end - run.start
-        runs = (*self._histories[table].runs, run) if count else ()
-        # Each new query pushes out one at most, so a decode step looks at one run, not at all.
-        oldest = between(runs[:count], run.end - self.layout.queries, run.end)
-        self._set_runs(table, oldest + runs[count:])
+    def add_span(self, table: BlockTable, span: QuerySpan) -> None:
+        """The span ends with the newest token. If it is empty, the older ones are of no use."""
+        count = span.end - span.start
+        spans = (*self._histories[table].spans, span) if count else ()
+        # Each new query displaces at most one old span, so only the oldest `count` need clipping.
+        oldest = between(spans[:count], span.end - self.layout.queries, span.end)
+        self._set_spans(table, oldest + spans[count:])
 
     def due(self, growths: list[Growth]) -> list[Growth]:
         """A sequence that was restored or trimmed may have no queries, and then waits a step."""
@@ -78,12 +78,12 @@ class EvictingGroup(BlockGroup):
             (table, length, count)
             for table, length, count in growths
             if length - table.start >= self.layout.budget
-            and (self._histories[table].runs or not self.layout.queries)
+            and (self._histories[table].spans or not self.layout.queries)
         ]
 
     def demand_while_evicting(self, growths: list[Growth]) -> int:
         """A sequence needs its own copy of a shared block before it can let go of any."""
-        return self._rehearse(growths)[0]
+        return self._dry_run(growths)[0]
 
     def evict(self, table: BlockTable, length: int) -> None:
         dropped = self._dropped(table, length)
@@ -93,10 +93,10 @@ class EvictingGroup(BlockGroup):
         table.start += (dropped.stop - dropped.start) * self.block_size
 
     def _after_leaving(self, growths: list[Growth]) -> tuple[int, defaultdict[int, int]]:
-        return self._rehearse(growths)[1:]
+        return self._dry_run(growths)[1:]
 
-    def _rehearse(self, growths: list[Growth]) -> tuple[int, int, defaultdict[int, int]]:
-        """The most blocks in use while `evict` runs on those due, and then `_after_leaving`."""
+    def _dry_run(self, growths: list[Growth]) -> tuple[int, int, defaultdict[int, int]]:
+        """The peak of blocks in use while evicting, followed by what `_after_leaving` returns."""
         most = used = self.used
         leaving: defaultdict[int, int] = defaultdict(int)
         for table, length, _ in self.due(growths):
@@ -120,7 +120,7 @@ class EvictingGroup(BlockGroup):
         shared = [index for index in self._rewritten if self._references[table.blocks[index]] > 1]
         self._copy([self._unshare(table, index) for index in shared])
         batch = mx.array([table.blocks.tolist()]), mx.array([held])
-        masses = [attention_mass(history.runs, i, self.pools[i], *batch) for i in self._heads]
+        masses = [attention_mass(history.spans, i, self.pools[i], *batch) for i in self._heads]
         choice = choose(
             mx.concatenate(masses)[:, first:end],
             self._positions(table, end)[:, first:],
@@ -144,5 +144,5 @@ class EvictingGroup(BlockGroup):
         before, after = positions[:, : self.layout.first], positions[:, self.layout.boundary :]
         return mx.concatenate([before, chosen, after], axis=1)
 
-    def _set_runs(self, table: BlockTable, runs: Runs) -> None:
-        self._histories[table] = _History(runs, self._histories[table].positions)
+    def _set_spans(self, table: BlockTable, spans: QuerySpans) -> None:
+        self._histories[table] = _History(spans, self._histories[table].positions)

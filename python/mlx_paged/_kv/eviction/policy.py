@@ -14,9 +14,10 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..._base.checks import expect_count
+from ..._base.errors import argument_error
 
-# An eviction frees this fraction of the budget, so that a decode pays for one only now and then.
-_FREED_SHARE = 8
+# An eviction frees the budget divided by this, so that few decode steps pay for one.
+_FREED_DIVISOR = 8
 
 
 @dataclass(frozen=True)
@@ -61,26 +62,28 @@ class Layout(NamedTuple):
 
 def lay_out(operation: str, eviction: Eviction, block_size: int) -> Layout:
     if not isinstance(eviction, Eviction):
-        raise TypeError(
-            f"[{operation}] eviction must be an mp.Eviction, such as mp.Eviction(1024), but is "
-            f"{eviction!r}."
+        raise argument_error(
+            operation,
+            f"eviction must be an mp.Eviction, such as mp.Eviction(1024), but is {eviction!r}.",
+            TypeError,
         )
     budget, first = int(eviction.budget), int(eviction.first)
     recent = int(eviction.recent or max(budget // 4, 1))
-    freed = max(budget // _FREED_SHARE, block_size)
+    freed = max(budget // _FREED_DIVISOR, block_size)
     boundary = (budget - freed - recent) // block_size * block_size
     if boundary < first:
-        raise ValueError(
-            f"[{operation}] A budget of {budget} tokens is too small for the first {first} in "
+        raise argument_error(
+            operation,
+            f"A budget of {budget} tokens is too small for the first {first} in "
             f"whole blocks of {block_size}, {recent} recent ones, and the {freed} that an "
-            "eviction frees."
+            "eviction frees.",
         )
     queries = min(int(eviction.queries), recent) if boundary > first else 0
     return Layout(budget, first, boundary, recent, queries)
 
 
 class Choice(NamedTuple):
-    """For each head. Places count from the first chosen slot."""
+    """The moves of an eviction, for each head. Indices count from the first chosen slot."""
 
     positions: mx.array  # [heads, chosen slots]: of the token that each will hold
     sources: mx.array  # [heads, moves]

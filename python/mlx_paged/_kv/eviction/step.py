@@ -5,10 +5,13 @@ from typing import Any
 import mlx.core as mx
 
 from ..._base.checks import expect_array
+from ..._base.options import supported_by
 from ..batch import GroupStep
 from ..blocks import Growth
 from .group import EvictingGroup
-from .queries import Call, Run
+from .queries import Call, QuerySpan
+
+_REFUSED = [name for name in supported_by("batch") if name not in supported_by("eviction")]
 
 
 class EvictingStep(GroupStep):
@@ -25,14 +28,15 @@ class EvictingStep(GroupStep):
         ):
             if count:
                 row = len(rows) if is_long else end - kept
-                group.add_run(table, Run(self._calls, row, length + count - kept, length + count))
+                group.add_span(
+                    table, QuerySpan(self._calls, row, length + count - kept, length + count)
+                )
                 rows += range(end - kept, end)
         self._rows = mx.array(rows) if is_long and rows else None
 
     def attend(self, layer: int, q: mx.array, window: int | None, options: dict[str, Any]) -> Any:
-        refuse_distances(
-            "BatchStep.attend", layer, window=window, alibi_slopes=options.get("alibi_slopes")
-        )
+        given = {**options, "window": window}
+        refuse_positional("BatchStep.attend", layer, **{name: given.get(name) for name in _REFUSED})
         if not self._keeps_queries:
             return super().attend(layer, q, window, options)
         call = self._call(expect_array("BatchStep.attend", "q", q), options)
@@ -45,7 +49,7 @@ class EvictingStep(GroupStep):
     def decode(
         self, layer: int, q: mx.array, window: int | None, options: dict[str, Any]
     ) -> mx.array:
-        refuse_distances("BatchStep.attend", layer, window=window)
+        refuse_positional("BatchStep.attend", layer, window=window)
         result = super().decode(layer, q, window, options)
         if self._keeps_queries:
             self.keep_queries(layer, q.squeeze(2), options)
@@ -64,7 +68,7 @@ class EvictingStep(GroupStep):
         return Call.of(mx.array(q) if self._rows is None else q[self._rows], options)
 
 
-def refuse_distances(operation: str, layer: int, **options: Any) -> None:
+def refuse_positional(operation: str, layer: int, **options: Any) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(
