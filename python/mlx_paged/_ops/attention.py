@@ -111,9 +111,13 @@ def paged_attention(
     """
     # Decoding is bound by the host, so this fills the call's own dict and makes no other.
     arguments: Any = options
-    arguments["q"], arguments["k_cache"], arguments["v_cache"] = q, k_cache, v_cache
-    arguments["block_tables"], arguments["context_lens"] = block_tables, context_lens
-    arguments["return_lse"] = return_lse
+    arguments["q"] = q
+    arguments["k_cache"] = k_cache
+    arguments["v_cache"] = v_cache
+    arguments["block_tables"] = block_tables
+    arguments["context_lens"] = context_lens
+    if return_lse is not False:
+        arguments["return_lse"] = return_lse
     results = _ext.attention("paged_attention", arguments)
     if validation.is_enabled():
         validation.check_batch("paged_attention", arguments)
