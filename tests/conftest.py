@@ -1,6 +1,5 @@
 import collections
 import os
-import sys
 
 # MLX's own float32 products round to TF32 on some GPUs, and tests compare with them.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -9,15 +8,9 @@ os.environ["MLX_PAGED_TUNING"] = os.devnull
 
 import mlx.core as mx
 import pytest
-from support import parse_launches
+from support import BACKENDS, parse_launches
 
 import mlx_paged as mp
-
-BACKENDS = ["cpu"]
-if sys.platform == "linux":
-    BACKENDS.append("simulator")
-if mx.is_available(mx.gpu):
-    BACKENDS.append("gpu")
 
 
 def use_backend(name, monkeypatch):

@@ -1,4 +1,5 @@
 import re
+import sys
 from collections import namedtuple
 from pathlib import Path
 
@@ -10,6 +11,12 @@ from mlx_paged._testing.problems import Problem, type_name
 
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
+
+BACKENDS = ["cpu"]
+if sys.platform == "linux":
+    BACKENDS.append("simulator")
+if mx.is_available(mx.gpu):
+    BACKENDS.append("gpu")
 
 Launch = namedtuple("Launch", "host_name function arguments grid threads")
 

@@ -7,7 +7,6 @@
 namespace mlx_paged {
 
 Keywords::Keywords(const nb::dict& arguments) {
-  left_.reserve(arguments.size());
   for (const auto& [name, value] : arguments) {
     left_.push_back({nb::cast<std::string_view>(name), value});
   }
@@ -19,7 +18,8 @@ nb::handle Keywords::take(std::string_view name) {
     return Py_None;
   }
   const nb::handle value = found->value;
-  left_.erase(found);
+  *found = left_.back();
+  left_.pop_back();
   return value;
 }
 

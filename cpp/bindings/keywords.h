@@ -6,7 +6,8 @@
 
 #include <optional>
 #include <string_view>
-#include <vector>
+
+#include "mlx/array.h" // SmallVector, whose own header lacks includes
 
 namespace mlx_paged {
 
@@ -28,7 +29,7 @@ class Keywords {
     nb::handle value;
   };
 
-  std::vector<Keyword> left_;
+  mlx::core::SmallVector<Keyword, 16> left_;
 };
 
 } // namespace mlx_paged

@@ -20,7 +20,8 @@ from cpu_arrays import (
     strides,
     unpacked,
 )
-from cpu_builds import Kernels, c_type
+from cpu_builds import Kernels
+from structs import c_type
 
 from mlx_paged._testing import reference as _reference
 

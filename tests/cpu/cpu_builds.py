@@ -3,14 +3,12 @@
 import ctypes
 import os
 import platform
-import re
 import shutil
 import struct
 import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -41,21 +39,6 @@ def build(compiler: Sequence[str], runner: Path) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_source, [*ISA_SOURCES, others]))
     subprocess.run([*compiler, "-O2", "-pthread", *objects, "-o", runner], check=True)
-
-
-@cache
-def c_type(name: str) -> type:
-    """The ctypes twin of a number type, or of a struct in params.h."""
-    numbers = {"int": ctypes.c_int, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
-    if name in numbers:
-        return numbers[name]
-    header = re.sub(r"//.*", "", (ROOT / "metal/shared/params.h").read_text())
-    body = re.search(rf"struct {name} {{(.*?)}};", header, re.DOTALL)[1]
-    fields = []
-    for kind, field, length in re.findall(r"(\w+) (\w+)(?:\[(\w+)\])?;", body):
-        count = length and int(re.search(rf"{length} = (\d+)", header)[1])
-        fields.append((field, c_type(kind) * count if count else c_type(kind)))
-    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 
 
 def memory_of(array: np.ndarray) -> np.ndarray:

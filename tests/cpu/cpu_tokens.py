@@ -15,7 +15,8 @@ from cpu_arrays import (
     strides,
     unpacked,
 )
-from cpu_builds import Kernels, c_type
+from cpu_builds import Kernels
+from structs import c_type
 
 BLOCKS, HEADS, BLOCK_SIZE = 8, 2, 5
 

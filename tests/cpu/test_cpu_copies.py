@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cpu_arrays import lay_out, scattered, strides
-from cpu_builds import c_type
+from structs import c_type
 
 
 def random_blocks(unit_bytes, shape):

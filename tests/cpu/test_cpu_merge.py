@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cpu_arrays import TYPES, assert_rows_close, decode, encode, scattered, strides
-from cpu_builds import c_type
+from structs import c_type
 
 from mlx_paged._testing import reference as _reference
 

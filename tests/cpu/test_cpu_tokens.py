@@ -13,9 +13,9 @@ from cpu_arrays import (
     strides,
 )
 from cpu_batches import INT_MAX
-from cpu_builds import c_type
 from cpu_tokens import BLOCK_SIZE, BLOCKS, HEADS, Store, random_rows, rope_params
 from numpy.testing import assert_array_equal
+from structs import c_type
 
 from mlx_paged._testing import reference as _reference
 from mlx_paged._testing.reference import decode_bytes, encode_bytes

@@ -6,13 +6,17 @@ import math
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import DTYPES, attend, check, ids, uniform_problem
+from support import BACKENDS, DTYPES, attend, check, ids, uniform_problem
 
 import mlx_paged as mp
 from mlx_paged._testing.problems import pack_keys, random_problem, to_numpy
 
-pytestmark = pytest.mark.usefixtures("backend")
-any_split = pytest.mark.parametrize("num_splits", [None, 1, 5])
+# The CPU splits contexts by its own rule, and ignores `num_splits`.
+any_split = pytest.mark.parametrize(
+    ("backend", "num_splits"),
+    [(name, n) for name in BACKENDS for n in ([None] if name == "cpu" else [None, 1, 5])],
+    indirect=["backend"],
+)
 
 
 def assert_all(array, value):
@@ -26,20 +30,20 @@ def as_vllm(operation, problem):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=ids)
-def test_unused_slots_do_not_leak(dtype):
+def test_unused_slots_do_not_leak(backend, dtype):
     problem = uniform_problem(np.ones(17), dtype)
     assert_all(attend(problem)[0], 1)
     assert_all(as_vllm(mp.paged_attention_v1, problem), 1)
 
 
 @any_split
-def test_recycled_blocks_behind_a_window(num_splits):
+def test_recycled_blocks_behind_a_window(backend, num_splits):
     values = np.where(np.arange(1500) < 1484, np.nan, np.arange(1500))
     assert_all(attend(uniform_problem(values, window=16), num_splits=num_splits)[0], 1491.5)
 
 
 @any_split
-def test_an_empty_sequence_is_written(num_splits):
+def test_an_empty_sequence_is_written(backend, num_splits):
     problem = random_problem([0, 5, 700])
     out, lse = attend(problem, num_splits=num_splits)
     assert (out[0] == 0).all()
@@ -47,7 +51,7 @@ def test_an_empty_sequence_is_written(num_splits):
     problem.compare(out, lse)
 
 
-def test_empty_states_merge_without_nan():
+def test_empty_states_merge_without_nan(backend):
     out, lse = mp.merge_attention_states(mx.zeros((2, 1, 1, 8)), mx.full((2, 1, 1), -math.inf))
     assert (out == 0).all()
     assert mx.isneginf(lse).all()
@@ -79,30 +83,30 @@ def test_offsets_past_32_bits(backend, monkeypatch):
 
 
 @any_split
-def test_partial_sums_are_not_half_precision(num_splits):
+def test_partial_sums_are_not_half_precision(backend, num_splits):
     problem = uniform_problem(np.full(4096, 60_000), mx.float16)
     assert_all(attend(problem, num_splits=num_splits)[0], 60_000)
 
 
-def test_threadgroup_memory_does_not_grow():
+def test_threadgroup_memory_does_not_grow(kernel_backend):
     check(random_problem([300], head_dim=256))
     problem = random_problem([9000], heads=1, kv_heads=1)
     problem.compare(as_vllm(mp.paged_attention_v1, problem))
 
 
-def test_alibi_distance_is_signed():
+def test_alibi_distance_is_signed(backend):
     problem = uniform_problem(np.arange(4), alibi_slopes=mx.array([math.log(2)]))
     assert_all(attend(problem)[0], 34 / 15)
 
 
 @any_split
-def test_alibi_does_not_restart_in_each_part(num_splits):
+def test_alibi_does_not_restart_in_each_part(backend, num_splits):
     problem = uniform_problem(1024 - np.arange(1025), alibi_slopes=mx.array([math.log(2)]))
     assert_all(attend(problem, num_splits=num_splits)[0], 1)
     assert_all(as_vllm(mp.paged_attention_v2, problem), 1)
 
 
-def test_tanh_does_not_overflow():
+def test_tanh_does_not_overflow(backend):
     problem = uniform_problem([0, 2], softcap=50.0, scale=1.0)
     problem.k_cache[0, 0, :2, 0] = mx.array([5000.0, 10_000.0])
     assert_all(attend(dataclasses.replace(problem, q=mx.ones((1, 1, 64))))[0], 1)
@@ -110,7 +114,7 @@ def test_tanh_does_not_overflow():
 
 @any_split
 @pytest.mark.parametrize("length", [8, 800])
-def test_a_sink_counts_once(length, num_splits):
+def test_a_sink_counts_once(backend, length, num_splits):
     out, lse = attend(uniform_problem(np.ones(length), sinks=mx.zeros(1)), num_splits=num_splits)
     assert_all(out, length / (length + 1))
     assert_all(lse, math.log(length + 1))

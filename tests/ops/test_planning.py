@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from structs import c_type
 from support import attend, check, same_bits, strided
 
 import mlx_paged as mp
@@ -71,19 +72,24 @@ def plan_for(problem, **hints):
     return mp.plan_attention(problem.q, problem.k_cache, *problem.arrays[3:], **options, **hints)
 
 
+def work_items(plan):
+    """The plan's list, with the member names of WorkItem."""
+    return np.array(plan.work).view(np.dtype(c_type("WorkItem"))).ravel().view(np.recarray)
+
+
 def parts_by_sequence(lengths, kv_heads=2, **options):
     """Reads the work list, which needs no cache. A lone sequence would have no list."""
     lengths = [*lengths, 0]
     cache = mx.zeros((len(lengths), kv_heads, max(lengths), 64))
     q = mx.zeros((len(lengths), 2 * kv_heads, 64))
-    work = np.array(mp.plan_attention(q, cache, None, mx.array(lengths), **options).work)
-    parts = {sequence: parts for sequence, *_, parts, _, _ in work.tolist() if parts}
+    work = work_items(mp.plan_attention(q, cache, None, mx.array(lengths), **options))
+    parts = {item.sequence: int(item.parts) for item in work if item.parts}
     return [parts[sequence] for sequence in range(len(lengths) - 1)], len(work)
 
 
 @pytest.mark.parametrize("queries", [None, [1, 40, 0, 3]], ids=["decode", "ragged"])
 @pytest.mark.parametrize("window", [None, 300])
-def test_a_plan_gives_the_unplanned_bits(backend, queries, window):
+def test_a_plan_gives_the_unplanned_bits(kernel_backend, queries, window):
     problem = random_problem([900, 60, 7, 400], queries, window=window)
     planned = attend(problem, plan=plan_for(problem))
     problem.compare(*planned)
@@ -105,18 +111,27 @@ def test_a_small_batch_plans_itself_as_the_planner_would(kernel_backend, seed, m
 
 
 @pytest.mark.parametrize("hint", [0, 1, 10**6])
-def test_wrong_hints_change_no_result(backend, hint):
+def test_wrong_hints_change_no_result(kernel_backend, hint):
     problem = random_problem([900, 60], [3, 40])
     check(problem, plan=plan_for(problem, max_query_len=hint, max_context_len=hint))
 
 
-def test_a_plan_from_other_lengths_is_still_right(backend):
+def test_a_plan_from_other_lengths_is_still_right(kernel_backend):
     check(random_problem([3, 900]), plan=plan_for(random_problem([900, 3])))
 
 
 def test_a_plan_from_other_offsets_gives_nan(kernel_backend):
     stale = plan_for(random_problem([50, 50], [3, 1]))
     assert mx.isnan(attend(random_problem([50, 50], [1, 3]), plan=stale)[0]).all()
+
+
+def test_the_cpu_takes_a_plan_and_needs_none(monkeypatch):
+    monkeypatch.setenv("MLX_PAGED_SIMULATE", "0")
+    problem = random_problem([3, 900], [1, 2])
+    with mx.stream(mx.cpu):
+        plan = plan_for(problem)
+        check(problem, plan=plan)
+    assert plan.work.size == 0
 
 
 def test_a_plan_from_the_cpu(kernel_backend, monkeypatch):
@@ -127,7 +142,7 @@ def test_a_plan_from_the_cpu(kernel_backend, monkeypatch):
     check(problem, plan=plan)
 
 
-def test_more_sequences_than_planner_threads(backend):
+def test_more_sequences_than_planner_threads(kernel_backend):
     lengths = [n % 5 for n in range(300)] + [700]
     check(random_problem(lengths, [n % 2 for n in range(1, 302)], heads=1, kv_heads=1))
 
@@ -174,13 +189,13 @@ def test_the_work_list_holds_each_part_once(kernel_backend, seed):
         mx.array(lengths),
         cu_seqlens_q=offsets(queries) if seed % 3 == 0 else None,
     )
-    live = [tuple(item) for item in plan.work.tolist() if item[5]]
-    tiles = list(dict.fromkeys((s, row, parts, slot) for s, _, _, row, _, parts, slot, _ in live))
+    live = [item for item in work_items(plan) if item.parts]
+    tiles = list(dict.fromkeys((x.sequence, x.first_row, x.parts, x.first_slot) for x in live))
     assert {s for s, *_ in tiles} == set(np.flatnonzero(queries))
     split = [tile for tile in tiles if tile[2] > 1]
     items = [(s, row, part) for s, row, parts, _ in tiles for part in range(parts)]
     merges = [(s, row, 0) for s, row, *_ in split]
-    assert [(s, row, part) for s, _, _, row, part, *_ in live] == items + merges
+    assert [(x.sequence, x.first_row, x.part) for x in live] == items + merges
     slots = [slot + part for *_, parts, slot in split for part in range(parts)]
     assert slots == list(range(len(slots)))
 
