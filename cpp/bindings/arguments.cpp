@@ -33,6 +33,12 @@ const mx::array* as_array(nb::handle value) {
 
 using LayoutWords = std::array<int32_t, sizeof(gpu::PlanLayout) / sizeof(int32_t)>;
 
+// The passes that a plan does not have are left out of its text.
+size_t used_words(int num_passes) {
+  return (offsetof(gpu::PlanLayout, passes) + num_passes * sizeof(gpu::PassLayout)) /
+         sizeof(int32_t);
+}
+
 std::optional<gpu::PlanLayout> parse_layout(std::string_view text) {
   const char* next = text.data();
   const char* end = next + text.size();
@@ -41,10 +47,11 @@ std::optional<gpu::PlanLayout> parse_layout(std::string_view text) {
   for (; count < words.size() && next < end; ++count) {
     next = std::from_chars(next, end, words[count]).ptr + 1;
   }
-  if (count < words.size() || next != end) {
+  const auto layout = std::bit_cast<gpu::PlanLayout>(words);
+  if (layout.num_passes < 0 || count != used_words(layout.num_passes) || next != end) {
     return std::nullopt;
   }
-  return std::bit_cast<gpu::PlanLayout>(words);
+  return layout;
 }
 
 } // namespace
@@ -137,7 +144,8 @@ bool Arguments::convert(const char* name, nb::handle value) const {
 
 nb::tuple to_python(const Plan& plan) {
   std::string text;
-  for (const int32_t word : std::bit_cast<LayoutWords>(plan.layout)) {
+  const auto words = std::bit_cast<LayoutWords>(plan.layout);
+  for (const int32_t word : std::span(words.data(), used_words(plan.layout.num_passes))) {
     text += std::to_string(word) + " ";
   }
   return nb::make_tuple(plan.items, text);

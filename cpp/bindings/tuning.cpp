@@ -1,7 +1,7 @@
 #include "bindings/tuning.h"
 
 #include "bindings/arguments.h"
-#include "gpu/tuning.h"
+#include "gpu/limits.h"
 #include "ops/operation.h"
 
 namespace mlx_paged {
@@ -22,7 +22,7 @@ nb::dict tuning_in_force() {
   const mx::Stream stream = mx::to_stream({});
   gpu::Launcher* launcher = launcher_for(stream);
   const gpu::Tuning tuning =
-      gpu::tuning_for(launcher ? launcher->device_info(stream).vendor : gpu::Vendor::apple);
+      gpu::limits_for(launcher ? launcher->device_info(stream).vendor : gpu::Vendor::apple).tuning;
   nb::dict choices;
   for (const gpu::TuningChoice& choice : gpu::tuning_choices()) {
     choices[choice.name] = tuning.*choice.member;

@@ -4,6 +4,9 @@ namespace mlx_paged::gpu {
 namespace {
 
 constexpr int kLoadBytes = 16;
+// So high a cap changes no score that a float can tell from its neighbour to within 1, and to
+// divide by it would underflow.
+constexpr float kIdleSoftcap = 0x1p64f;
 
 // The most bytes, up to a load's, of which the array's offset and all of `strides` are multiples.
 int alignment(const mx::array& array, std::initializer_list<int64_t> strides) {
@@ -39,7 +42,7 @@ FunctionConstants attention_features(const AttentionParams& params, const Attent
   return {
       {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
       {constant::use_alibi, arrays.options.alibi_slopes.has_value()},
-      {constant::use_softcap, params.score.softcap != 0},
+      {constant::use_softcap, params.score.softcap != 0 && params.score.softcap < kIdleSoftcap},
       {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
       {constant::use_block_table, arrays.block_tables.has_value()},
       {constant::use_cyclic_window, params.cyclic_window > 0},

@@ -39,7 +39,7 @@ struct FunctionConstant {
   bool is_bool;
 };
 
-using FunctionConstants = mx::SmallVector<FunctionConstant, 20>;
+using FunctionConstants = mx::SmallVector<FunctionConstant, 24>;
 
 // A type or a number. The host name has its label before it.
 struct TemplateArgument {
@@ -61,11 +61,12 @@ struct TemplateArgument {
 struct Kernel {
   std::string_view header; // the file in metal/ that defines it
   std::string_view function;
-  mx::SmallVector<TemplateArgument, 9> arguments;
+  mx::SmallVector<TemplateArgument, 12> arguments;
   FunctionConstants constants;
   int threads;      // per threadgroup, along x
   int resident = 1; // threadgroups that should fit a core at once; CUDA limits registers to suit
   bool reads_once = false; // no two simdgroups read the same rows, so a core need not cache them
+  int staged_bytes = 0; // at least its threadgroup memory, where that may pass CUDA's fixed limit
 
   bool operator==(const Kernel&) const = default;
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "array_options.h"
+#include "gpu/pieces.h"
 #include "gpu/plan.h"
 #include "gpu/queue.h"
 
@@ -43,6 +44,7 @@ void attend(
     Splitting splitting,
     const std::optional<PlanLayout>& plan,
     Access cache_access,
+    Piece piece,
     const mx::array& out,
     const std::optional<mx::array>& lse);
 
@@ -53,6 +55,7 @@ void sum_masses(
     const AttentionArrays& arrays,
     const mx::array& lse,
     Access cache_access,
+    Piece piece,
     const mx::array& masses);
 
 // `states` are outputs and lse: two arrays that hold all states, or two for each of two states.

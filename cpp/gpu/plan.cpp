@@ -1,7 +1,6 @@
 #include "gpu/plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -22,99 +21,128 @@ constexpr float kMinTailFractionOfManyRows = 1.0f / 2;
 constexpr int kPlannerThreads = 256;
 // Requested splits are clamped to this much scratch.
 constexpr int64_t kMaxRequestedScratchBytes = 64 << 20;
+// To start a part, and to write and merge its result, takes about as long as so many keys do.
+constexpr int kKeysPerPartOverhead = 512;
+// The scratch grows with each wave of parts.
+constexpr int kMostWaves = 3;
 
-int64_t max_tiles(const BatchParams& batch, bool has_cu_seqlens, int tile_rows) {
-  if (!has_cu_seqlens) {
+int64_t max_tiles(const PlanRequest& request, Pass pass, int tile_rows) {
+  const BatchParams& batch = request.batch;
+  if (!request.has_cu_seqlens) {
     return int64_t(batch.num_sequences) * ceil_div(batch.group, tile_rows);
   }
-  // Each sequence with a query may end in a tile of a single row.
-  const int64_t ragged = std::min(batch.num_sequences, batch.num_queries);
-  return (int64_t(batch.num_queries) * batch.group - ragged) / tile_rows + ragged;
+  const int64_t rows = int64_t(batch.num_queries) * batch.group;
+  const int64_t sequences =
+      std::min<int64_t>(batch.num_sequences, rows / std::max(pass.min_rows, batch.group));
+  // Each of them may end in a tile of a single row.
+  return std::min(
+      (rows - sequences) / tile_rows + sequences, sequences * ceil_div(pass.max_rows, tile_rows));
+}
+
+// A lone prompt's tiles are known, and bound by arithmetic, so a wave of them that is half empty
+// takes as long as a full one. This picks the parts whose waves end soonest.
+int parts_by_waves(int64_t tiles, int64_t keys, int items_at_once, int64_t most_parts) {
+  const auto time_of = [&](int64_t parts) {
+    const int64_t waves = (tiles * parts + items_at_once - 1) / items_at_once;
+    return waves * (keys / parts + (parts > 1 ? kKeysPerPartOverhead : 0));
+  };
+  int best = 1;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int parts = int(std::clamp<int64_t>(waves * items_at_once / tiles, 1, most_parts));
+    best = time_of(parts) < time_of(best) ? parts : best;
+  }
+  return best;
 }
 
 } // namespace
 
-int PlanLayout::sequences_per_lane() const {
-  const bool plans = !has_list && (has_cu_seqlens || params.work.max_merges > 0);
-  return plans ? int(std::bit_ceil<unsigned>(ceil_div(params.batch.num_sequences, kSimdSize))) : 0;
-}
-
-int64_t expected_rows(
-    const BatchParams& batch, bool has_cu_seqlens, std::optional<int> max_query_len) {
-  const int spare_queries = std::max(batch.num_queries - batch.num_sequences, 0);
-  return int64_t(has_cu_seqlens ? max_query_len.value_or(spare_queries + 1) : 1) * batch.group;
-}
-
-PlanLayout lay_out_plan(
-    const BatchParams& batch,
-    bool has_cu_seqlens,
-    Splitting splitting,
-    Tiles tiles,
-    int cores,
-    int value_dim,
-    int longest_context,
-    bool is_reused) {
-  PlanParams params{.batch = batch};
-  WorkParams& work = params.work;
-  work.tile_rows = tile_rows(tiles.simdgroups, tiles.row_tiles);
-  work.scratch_rows =
-      std::min(work.tile_rows, (has_cu_seqlens ? batch.num_queries : 1) * batch.group);
-  const int64_t num_tiles = max_tiles(batch, has_cu_seqlens, work.tile_rows);
+PassLayout lay_out_pass(
+    const PlanRequest& request, Pass pass, const Tiles& tiles, const Limits& limits, int cores) {
+  const auto& [batch, has_cu_seqlens, head, splitting, longest_context, is_reused] = request;
+  WorkParams work{.tile_rows = tiles.rows(), .min_rows = pass.min_rows, .max_rows = pass.max_rows};
+  work.scratch_rows = std::min(
+      {work.tile_rows, pass.max_rows, (has_cu_seqlens ? batch.num_queries : 1) * batch.group});
+  const int64_t num_tiles = max_tiles(request, pass, work.tile_rows);
 
   int64_t longest = std::min(longest_context, batch.capacity);
   if (batch.window > 0) {
     longest = std::min(longest, int64_t(batch.window) + (has_cu_seqlens ? work.tile_rows : 0));
   }
-  work.keys_per_unit = splitting.in_partitions ? kPartitionSize : tiles.keys_per_unit;
+  work.keys_per_unit = splitting.in_partitions ? kPartitionSize : limits.tuning.keys_per_unit;
   int64_t max_splits = ceil_div(int(longest), work.keys_per_unit);
   int64_t max_extra_items = std::numeric_limits<int>::max();
   if (splitting.requested > 0 || splitting.per_sequence) {
     const int64_t bytes_per_split =
-        num_tiles * batch.num_kv_heads * work.scratch_rows * value_dim * sizeof(float);
+        num_tiles * batch.num_kv_heads * work.scratch_rows * head.value_dims * sizeof(float);
     max_splits = std::min<int64_t>(
         {max_splits,
          splitting.per_sequence ? kMaxSplits : std::min(splitting.requested, kMaxSplits),
          kMaxRequestedScratchBytes / std::max<int64_t>(bytes_per_split, 1)});
   } else if (!splitting.in_partitions) {
-    work.items_at_once = float(cores * tiles.resident) / float(batch.num_kv_heads);
-    work.min_tail_fraction = batch.num_sequences == 1           ? 1
-                             : work.scratch_rows <= kReduceRows ? kMinTailFraction
-                                                                : kMinTailFractionOfManyRows;
-    // Even parts number at most `items_at_once`. A later part is 1 / items_at_once of the work that
-    // is left, so that work shrinks exponentially, and reaches the fraction f of the batch after
-    // items_at_once * ln(1 / f) more parts.
-    max_extra_items = int64_t(work.items_at_once * (1 - std::log(work.min_tail_fraction)));
-    max_splits = max_splits <= kUnsplitUnits
-                     ? 1
-                     : std::min<int64_t>({max_splits, kMaxSplits, int64_t(work.items_at_once) + 1});
+    // An item takes a threadgroup for each KV head, so the places that are left over hold none.
+    const int items_at_once = std::max(cores * tiles.resident / batch.num_kv_heads, 1);
+    max_splits = max_splits <= kUnsplitUnits ? 1 : std::min<int64_t>(max_splits, kMaxSplits);
+    if (batch.num_sequences == 1 && tiles.staged_keys > 0) {
+      max_splits = parts_by_waves(num_tiles, longest, items_at_once, max_splits);
+    } else {
+      work.items_at_once = float(items_at_once);
+      work.min_tail_fraction = batch.num_sequences == 1 ? 1
+                               : work.scratch_rows <= kMostStreamedRows
+                                   ? kMinTailFraction
+                                   : kMinTailFractionOfManyRows;
+      // Even parts number at most `items_at_once`. A later part is 1 / items_at_once of the work
+      // that is left, so that work shrinks exponentially, and reaches the fraction f of the batch
+      // after items_at_once * ln(1 / f) more parts.
+      max_extra_items = int64_t(work.items_at_once * (1 - std::log(work.min_tail_fraction)));
+      max_splits = std::min<int64_t>(max_splits, items_at_once);
+    }
   }
   work.max_splits = int(std::max<int64_t>(max_splits, 1));
 
   const int64_t extra_items = std::min(num_tiles * (work.max_splits - 1), max_extra_items);
-  if (2 * num_tiles + extra_items > std::numeric_limits<int>::max()) {
+  if (2 * num_tiles + extra_items >
+      std::numeric_limits<int>::max() / (has_cu_seqlens ? kMostPasses : 1)) {
     throw std::invalid_argument("[mlx_paged] The batch has too many parts to plan.");
   }
   work.max_items = int(num_tiles + extra_items);
   work.max_merges = int(std::min(num_tiles, extra_items));
   work.max_slots = int(work.max_merges + extra_items);
   const bool is_uneven = batch.num_sequences > 1 && (has_cu_seqlens || work.max_splits > 1);
-  const bool plans_itself = !is_reused && batch.num_sequences <= tiles.most_unlisted;
+  const bool plans_itself = !is_reused && batch.num_sequences <= limits.most_unlisted;
   const bool has_list = (is_uneven && !plans_itself) || splitting.per_sequence;
   const int64_t even_parts = int64_t(work.items_at_once) / std::max<int64_t>(num_tiles, 1);
   const int usual_parts = work.items_at_once > 0
                               ? int(std::min<int64_t>(even_parts, work.max_splits))
                               : work.max_splits;
-  return {params, tiles.row_tiles, has_cu_seqlens, has_list, usual_parts};
+  return {work, pass.usual_rows, has_list, usual_parts};
+}
+
+PlanLayout lay_out_plan(
+    const PlanRequest& request, std::optional<int> max_query_len, DeviceInfo device) {
+  const Limits limits = limits_for(device.vendor);
+  PlanLayout plan{request.batch, request.has_cu_seqlens};
+  int listed = 0;
+  for (const Pass pass :
+       choose_passes(limits, request.head, request.batch, request.has_cu_seqlens, max_query_len)) {
+    const Tiles tiles =
+        choose_tiles(limits, request.head, pass.usual_rows, !request.has_cu_seqlens);
+    PassLayout& layout = plan.passes[plan.num_passes++];
+    layout = lay_out_pass(request, pass, tiles, limits, device.cores);
+    layout.work.list_start = listed;
+    listed = layout.list_end();
+  }
+  return plan;
 }
 
 void fill_plan(
     Queue& queue,
-    const PlanLayout& layout,
+    const BatchParams& batch,
+    const WorkParams& work,
     const mx::array& context_lens,
     const std::optional<mx::array>& cu_seqlens_q,
     const std::optional<mx::array>& requested_splits,
     const mx::array& items) {
-  PlanParams params = layout.params;
+  PlanParams params{batch, work};
   params.batch.lens_stride = int(context_lens.strides(0));
   params.batch.offsets_stride = cu_seqlens_q ? int(cu_seqlens_q->strides(0)) : 0;
   params.requests_stride = requested_splits ? int(requested_splits->strides(0)) : 0;

@@ -2,8 +2,8 @@
 
 #pragma once
 
+#include "gpu/passes.h"
 #include "gpu/queue.h"
-#include "gpu/tiles.h"
 
 namespace mlx_paged::gpu {
 
@@ -17,43 +17,57 @@ struct Splitting {
   bool in_partitions = false;
 };
 
-// All that the host knows of a plan. It never reads the items.
-// Its members all have 32 bits, so that Python can hold it as numbers.
-struct PlanLayout {
-  PlanParams params;
-  int row_tiles;
-  int has_cu_seqlens;
+// All that the host knows of one pass's work. It never reads the items.
+struct PassLayout {
+  WorkParams work;
+  int usual_rows;  // as in Pass
   int has_list;    // otherwise the kernels work out their own items, and no planner runs
   int usual_parts; // of a tile, if the batch is even and as long as it can be
 
-  // Of the kernels' own planning; 0 where they have none to do. Each value is another pipeline.
-  int sequences_per_lane() const;
+  Pass pass() const { return {work.min_rows, work.max_rows, usual_rows}; }
 
-  mx::Shape list_shape() const {
-    return {
-        has_list ? params.work.max_items + params.work.max_merges : 0,
-        sizeof(WorkItem) / sizeof(int32_t)};
+  int list_end() const {
+    return work.list_start + (has_list ? work.max_items + work.max_merges : 0);
   }
 };
 
-// The most query rows that a sequence is likely to have per KV head.
-int64_t expected_rows(
-    const BatchParams& batch, bool has_cu_seqlens, std::optional<int> max_query_len);
+inline mx::Shape list_shape(int items) {
+  return {items, sizeof(WorkItem) / sizeof(int32_t)};
+}
 
-// A small batch gets a list only if that `is_reused` by several calls.
+// Its members all have 32 bits, so that Python can hold it as numbers.
+struct PlanLayout {
+  BatchParams batch;
+  int has_cu_seqlens;
+  int num_passes; // 0 in a plan that was made on the CPU
+  PassLayout passes[kMostPasses];
+
+  // The passes' lists follow each other.
+  mx::Shape list_shape() const {
+    return gpu::list_shape(num_passes == 0 ? 0 : passes[num_passes - 1].list_end());
+  }
+};
+
+// What all passes of a call are planned from.
+struct PlanRequest {
+  BatchParams batch;
+  bool has_cu_seqlens;
+  HeadShape head;
+  Splitting splitting;
+  int longest_context;
+  bool is_reused; // by several calls; only then does a small batch get a list
+};
+
+PassLayout lay_out_pass(
+    const PlanRequest& request, Pass pass, const Tiles& tiles, const Limits& limits, int cores);
+
 PlanLayout lay_out_plan(
-    const BatchParams& batch,
-    bool has_cu_seqlens,
-    Splitting splitting,
-    Tiles tiles,
-    int cores,
-    int value_dim,
-    int longest_context,
-    bool is_reused);
+    const PlanRequest& request, std::optional<int> max_query_len, DeviceInfo device);
 
 void fill_plan(
     Queue& queue,
-    const PlanLayout& layout,
+    const BatchParams& batch,
+    const WorkParams& work,
     const mx::array& context_lens,
     const std::optional<mx::array>& cu_seqlens_q,
     const std::optional<mx::array>& requested_splits,

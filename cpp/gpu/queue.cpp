@@ -2,10 +2,42 @@
 
 #include <cstdio>
 #include <limits>
+#include <utility>
 
 #include "environment.h"
 
 namespace mlx_paged::gpu {
+namespace {
+
+// No kernel has a buffer there.
+constexpr int kSpareSlot = 30;
+
+// MLX commits its command buffer once the bound arrays' data_size passes a limit. It tracks hazards
+// by buffer, so they survive the alias.
+mx::array with_data_size(const mx::array& array, size_t data_size) {
+  mx::array alias(array.shape(), array.dtype(), nullptr, {});
+  alias.copy_shared_buffer(array, array.strides(), array.flags(), data_size);
+  return alias;
+}
+
+void log_launch(const Launch& launch) {
+  const Kernel& kernel = launch.kernel;
+  std::string details = "constants";
+  for (const FunctionConstant& constant : kernel.constants) {
+    details += " " + std::to_string(constant.index) + "=" + std::to_string(constant.value);
+  }
+  details += ", buffers";
+  for (const Binding& binding : launch.buffers) {
+    constexpr const char* kNames[] = {"read", "write", "ordered_read"};
+    details += " " + std::to_string(binding.slot) + ":" + kNames[int(binding.access)];
+  }
+  std::fprintf(
+      stderr, "[mlx_paged] %s = %s, grid %u x %u, %d threads, %s\n", kernel.host_name().c_str(),
+      kernel.template_id().c_str(), launch.grid[0], launch.grid[1], kernel.threads,
+      details.c_str());
+}
+
+} // namespace
 
 Buffers& Buffers::add(const mx::array& array, Access access) {
   bindings_.push_back({next_slot_++, array, access});
@@ -20,17 +52,12 @@ Buffers& Buffers::add(const std::optional<mx::array>& array, Access access) {
   return *this;
 }
 
-// MLX commits its command buffer once the bound arrays' data_size passes a limit, which a large
-// cache would do at every launch. Hazards are tracked by buffer, so they survive the alias.
+// A large cache would make MLX commit after every launch.
 Buffers& Buffers::cache(const mx::array& array, Access access) {
   // With two such caches a launch, MLX meets its limit on launches first.
   constexpr size_t kHarmlessSize = 1 << 18;
-  if (array.data_size() <= kHarmlessSize) {
-    return add(array, access);
-  }
-  mx::array alias(array.shape(), array.dtype(), nullptr, {});
-  alias.copy_shared_buffer(array, array.strides(), array.flags(), /*data_size=*/1);
-  return add(alias, access);
+  return array.data_size() <= kHarmlessSize ? add(array, access)
+                                            : add(with_data_size(array, 1), access);
 }
 
 Queue::~Queue() {
@@ -74,12 +101,17 @@ void Queue::launch_bytes(
       binding.array = scratch({1}, binding.array.dtype());
     }
   }
-  if (environment::flag("MLX_PAGED_LOG")) {
-    std::fprintf(
-        stderr, "[mlx_paged] %s = %s, grid %d x %d, %d threads\n", kernel.host_name().c_str(),
-        kernel.template_id().c_str(), int(x), int(y), kernel.threads);
+  if (std::exchange(asks_for_commit_, false)) {
+    // MLX counts a buffer only the first time that it is bound, so this takes a new one.
+    constexpr size_t kPastAnyLimit = size_t(1) << 40;
+    buffers.push_back(
+        {kSpareSlot, with_data_size(scratch({4}, mx::int32), kPastAnyLimit), Access::read});
   }
-  launcher_.launch({kernel, params, std::move(buffers), {uint32_t(x), uint32_t(y), 1}}, stream_);
+  const Launch launch{kernel, params, std::move(buffers), {uint32_t(x), uint32_t(y), 1}};
+  if (environment::flag("MLX_PAGED_LOG")) {
+    log_launch(launch);
+  }
+  launcher_.launch(launch, stream_);
 }
 
 } // namespace mlx_paged::gpu

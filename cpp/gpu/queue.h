@@ -59,14 +59,14 @@ class Queue {
 
   DeviceInfo device_info() const { return launcher_.device_info(stream_); }
 
-  // Calls `kernel_for(threads)`, halving the threads until the pipeline can run that many: Metal
+  // Calls `kernel_for(threads)`, halving `threads` until the pipeline can run its kernel's: Metal
   // silently skips a dispatch above a pipeline's limit.
   template <typename KernelFor>
   Kernel fit(int threads, KernelFor kernel_for) const {
     for (;; threads /= 2) {
       Kernel kernel = kernel_for(threads);
       const int limit = launcher_.thread_limit(kernel, stream_);
-      if (threads <= limit) {
+      if (kernel.threads <= limit) {
         return kernel;
       }
       if (threads <= kSimdSize) {
@@ -87,8 +87,12 @@ class Queue {
   // Uninitialised memory that lives until the launches of this operation have run.
   mx::array scratch(mx::Shape shape, mx::Dtype type);
 
-  // The same from Launcher::allocate_shared. An operation may take only one.
+  // The same from Launcher::allocate_shared. All that an operation takes may be one buffer.
   mx::array shared_scratch(int64_t floats);
+
+  // Makes MLX commit its command buffer once this primitive has been encoded. To commit it here
+  // would free the primitive's buffers too early.
+  void ask_for_commit() { asks_for_commit_ = true; }
 
  private:
   void launch_bytes(
@@ -101,6 +105,7 @@ class Queue {
   Launcher& launcher_;
   mx::Stream stream_;
   std::vector<mx::array> scratch_;
+  bool asks_for_commit_ = false; // until the next launch has done so
 };
 
 } // namespace mlx_paged::gpu

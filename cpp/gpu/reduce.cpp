@@ -14,9 +14,10 @@ constexpr int kReducesPerCore = 8;
 constexpr int kFewestPartGroups = 4;
 
 // So that the parts are one batch of loads.
-int count_part_groups(int parts) {
+int count_part_groups(int parts, int rows) {
   const int groups = int(std::bit_ceil<unsigned>(ceil_div(parts, kPartsPerBatch)));
-  return std::clamp<int>(groups, kFewestPartGroups, kSimdSize);
+  // Many rows fill the device by themselves, and idle groups would only add simdgroups.
+  return std::clamp<int>(groups, rows > kMostStreamedRows ? 1 : kFewestPartGroups, kSimdSize);
 }
 
 } // namespace
@@ -32,7 +33,7 @@ void reduce(
     const mx::array& out,
     const std::optional<mx::array>& lse) {
   const int value_dim = params.attention.value_dim;
-  const int groups = count_part_groups(usual_parts);
+  const int groups = count_part_groups(usual_parts, params.work.scratch_rows);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return Kernel{
         "attention/reduce.h",
@@ -42,11 +43,12 @@ void reduce(
          {constant::part_groups, groups},
          {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
          {constant::use_sinks, arrays.options.sinks.has_value()},
+         {constant::use_query_range,
+          params.end_query - params.first_query < params.attention.batch.num_queries},
          {constant::use_lse, lse.has_value()}},
         threads};
   });
-  const int rows =
-      params.attention.batch.num_kv_heads * std::min<int>(params.work.scratch_rows, kReduceRows);
+  const int rows = params.attention.batch.num_kv_heads * params.work.scratch_rows;
   const int chunks = ceil_div(value_dim, merged_dims_per_simdgroup(groups));
   const int per_merge = ceil_div(rows * chunks, kernel.threads / kSimdSize);
   const int merges_at_once = std::max(queue.device_info().cores * kReducesPerCore / per_merge, 1);

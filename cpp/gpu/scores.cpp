@@ -40,13 +40,14 @@ void sum_masses(
     const AttentionArrays& arrays,
     const mx::array& lse,
     Access cache_access,
+    Piece piece,
     const mx::array& masses) {
   const AttentionParams& attention = params.attention;
   const BatchParams& batch = attention.batch;
   const mx::array sequences = check_sequences(queue, attention, arrays);
 
-  const int steps =
-      held_key_steps(queue.device_info().vendor, int(arrays.q.itemsize()), attention.head_dim);
+  const int steps = held_key_steps(
+      limits_for(queue.device_info().vendor), int(arrays.q.itemsize()), attention.head_dim);
   FunctionConstants constants = attention_features(attention, arrays);
   constants.emplace_back(constant::use_value_scales, false);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
@@ -56,8 +57,14 @@ void sum_masses(
   });
   const int64_t chunks = ceil_div(params.width, kernel.threads / kSimdSize * steps * kKeysPerStep);
   const bool splits_heads = batch.num_queries / batch.num_sequences >= kQueriesPerHeadSplit;
+  const int64_t threadgroups = chunks * batch.num_sequences * batch.num_kv_heads;
+  ScoreParams own = params;
+  own.first_threadgroup = int(piece.begin(threadgroups));
+  if (piece.asks_for_commit) {
+    queue.ask_for_commit();
+  }
   queue.launch(
-      kernel, params,
+      kernel, own,
       Buffers()
           .read(arrays.q)
           .cache(arrays.k_cache, cache_access)
@@ -69,7 +76,7 @@ void sum_masses(
           .cache(arrays.k_scales, cache_access)
           .read(arrays.options.cache_indirection)
           .write(masses),
-      chunks * batch.num_sequences * batch.num_kv_heads, splits_heads ? batch.group : 1);
+      piece.end(threadgroups) - own.first_threadgroup, splits_heads ? batch.group : 1);
 }
 
 } // namespace mlx_paged::gpu

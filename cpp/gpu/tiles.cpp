@@ -1,68 +1,167 @@
 #include "gpu/tiles.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <optional>
 
-#include "environment.h"
-#include "metal/shared/params.h"
+#include "metal/shared/sequence.h"
+#include "metal/shared/staging.h"
 
 namespace mlx_paged::gpu {
 namespace {
 
-struct Limits {
-  Tuning defaults;
-  int row_registers;  // per thread, for queries and outputs; the rest hold K, V and addresses
-  int fma_registers;  // the same without matrices, which leave no operands waiting
-  int core_registers; // per lane of a core
-  int most_unlisted;  // as in Tiles
-};
+constexpr int kUsualSimdgroups = 4;
+constexpr int kMostStagedRowTiles = 4;
+// The exchange of partial scores would cost a narrower slice as much as its products.
+constexpr int kNarrowestSlice = 64;
 
-// docs/architecture.md gives the reasons for each.
-constexpr Limits kApple = {
-    {.fma_rows = 2, .simdgroups = 4, .keys_per_unit = 128}, 48, 64, 1664, 64};
-constexpr Limits kNvidia = {
-    {.fma_rows = 0, .simdgroups = 4, .keys_per_unit = 128}, 128, 128, 2048, 128};
-static_assert(std::max(kApple.most_unlisted, kNvidia.most_unlisted) <= kMaxUnlistedSequences);
+// A lane holds a quarter of a row's dims.
+int query_registers(HeadShape head) {
+  return head.key_dims * head.item_size / 16;
+}
 
-const Limits& limits_for(Vendor vendor) {
-  const std::string_view name = environment::text("MLX_PAGED_TILES");
-  if (name.empty()) {
-    return vendor == Vendor::apple ? kApple : kNvidia;
+int row_tile_registers(HeadShape head) {
+  return query_registers(head) + head.value_dims / 4;
+}
+
+int resident_threadgroups(const Limits& limits, int registers, int simdgroups) {
+  return std::max(
+      limits.core_registers / (std::min(registers, limits.thread_registers) * simdgroups), 1);
+}
+
+// The fewest slices in which `registers` fit the budget, as far as the head divides evenly.
+int streamed_splits(HeadShape head, int registers, int budget, int most) {
+  int splits = 1;
+  while (registers > budget * splits && 2 * splits <= most &&
+         (head.key_dims | head.value_dims) % (2 * splits * 8) == 0) {
+    splits *= 2;
   }
-  if (name != "apple" && name != "nvidia") {
-    environment::reject("MLX_PAGED_TILES", "'apple' or 'nvidia'");
+  return splits;
+}
+
+Tiles streamed_tiles(
+    const Limits& limits, HeadShape head, int rows, bool is_decode, int most_simdgroups) {
+  const int most_splits = std::min(kUsualSimdgroups, most_simdgroups);
+  const int budget = limits.streamed_registers;
+  const int per_tile = row_tile_registers(head);
+  const int per_fma_row = query_registers(head) + head.value_dims / 8;
+
+  Tiles tiles{.row_tiles = 1, .dim_splits = streamed_splits(head, per_tile, budget, most_splits)};
+  int registers = per_tile / tiles.dim_splits;
+  if (is_decode && rows <= limits.tuning.fma_rows &&
+      rows * per_fma_row <= limits.fma_registers * tiles.dim_splits) {
+    tiles.fma_rows = rows;
+    registers = std::max(registers, rows * per_fma_row / tiles.dim_splits);
+  } else if (rows > 8 && limits.early_loads) {
+    // Otherwise two simdgroups each read all of K and V, for 8 rows apiece.
+    const int splits = streamed_splits(head, 2 * per_tile, budget, most_splits);
+    if (2 * per_tile <= budget * splits) {
+      tiles = {.row_tiles = 2, .dim_splits = splits};
+      registers = per_tile / splits;
+    }
   }
-  return name == "apple" ? kApple : kNvidia;
+  const int wanted = is_decode ? limits.tuning.simdgroups : kUsualSimdgroups;
+  tiles.simdgroups = std::clamp(wanted, tiles.dim_splits, most_simdgroups);
+  // The rest hold K, V, addresses and score rules. Fitted to NVRTC's counts at head size 128.
+  registers = tiles.row_tiles * (registers + 40) + 16 * head.item_size + 8;
+  tiles.resident = resident_threadgroups(limits, registers, tiles.simdgroups);
+  return tiles;
+}
+
+// Sets the keys of a step and the buffers. Returns false if not even the smallest fit.
+bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
+  const int key_pitch = staged_pitch(head.key_dims, tiles.dim_splits, head.item_size);
+  const int value_pitch = staged_pitch(head.value_dims, tiles.dim_splits, head.item_size);
+  const int held = tiles.row_tiles * row_tile_registers(head) / tiles.dim_splits;
+  // Copies that overlap the products gain more than longer steps do.
+  for (const int buffers : {4, 2, 1}) {
+    for (int keys = limits.tuning.prompt_keys; keys >= kBlockSide; keys /= 2) {
+      const int registers = held + tiles.row_tiles * keys / 4;
+      const int bytes =
+          staged_tile_bytes(keys, buffers, key_pitch, value_pitch) +
+          staged_extra_bytes(keys, buffers, tiles.dim_splits, tiles.simdgroups, tiles.row_tiles);
+      if (bytes <= limits.threadgroup_bytes &&
+          (registers <= limits.staged_registers_with_scores || keys == kBlockSide)) {
+        tiles.staged_keys = keys;
+        tiles.buffers = buffers;
+        tiles.staged_bytes = bytes;
+        // The rest hold a block of K or V, addresses and the rows' states.
+        tiles.resident = std::min(
+            resident_threadgroups(limits, registers + 64, tiles.simdgroups),
+            limits.core_bytes / bytes);
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+std::optional<Tiles> staged_tiles(
+    const Limits& limits, HeadShape head, int rows, int most_simdgroups) {
+  const int per_tile = row_tile_registers(head);
+  const int wanted_tiles =
+      int(std::bit_ceil<unsigned>(ceil_div(std::min(rows, limits.tuning.prompt_rows), 8)));
+
+  Tiles tiles{.row_tiles = limits.min_staged_row_tiles, .dim_splits = 1};
+  while (tiles.row_tiles * per_tile > limits.staged_registers * tiles.dim_splits &&
+         tiles.dim_splits < most_simdgroups) {
+    tiles.dim_splits *= 2;
+  }
+  // Each row tile that a simdgroup takes saves one more reading of threadgroup memory.
+  while (tiles.row_tiles < kMostStagedRowTiles &&
+         2 * tiles.row_tiles * kUsualSimdgroups <= wanted_tiles &&
+         2 * tiles.row_tiles * per_tile <= limits.staged_registers * tiles.dim_splits) {
+    tiles.row_tiles *= 2;
+  }
+  tiles.simdgroups =
+      std::min(ceil_div(wanted_tiles, tiles.row_tiles) * tiles.dim_splits, most_simdgroups);
+  // Few rows would leave few threads to copy and multiply, so then the head is cut finer.
+  while (tiles.simdgroups < std::min(kUsualSimdgroups, most_simdgroups) &&
+         head.value_dims >= 2 * tiles.dim_splits * kNarrowestSlice) {
+    tiles.simdgroups *= 2;
+    tiles.dim_splits *= 2;
+  }
+  const bool fits = fit_staging(limits, head, tiles);
+  // DEV
+  if (const char* dev = getenv("DEV_TILES"); dev && *dev) {
+    sscanf(
+        dev, "%d,%d,%d,%d,%d,%d", &tiles.simdgroups, &tiles.row_tiles, &tiles.dim_splits,
+        &tiles.staged_keys, &tiles.buffers, &tiles.resident);
+    tiles.staged_bytes =
+        staged_tile_bytes(
+            tiles.staged_keys, tiles.buffers,
+            staged_pitch(head.key_dims, tiles.dim_splits, head.item_size),
+            staged_pitch(head.value_dims, tiles.dim_splits, head.item_size)) +
+        staged_extra_bytes(
+            tiles.staged_keys, tiles.buffers, tiles.dim_splits, tiles.simdgroups, tiles.row_tiles);
+  }
+  // END
+  return fits ? std::optional(tiles) : std::nullopt;
 }
 
 } // namespace
 
-Tuning tuning_for(Vendor vendor) {
-  return tuned(limits_for(vendor).defaults);
-}
-
 Tiles choose_tiles(
-    Vendor vendor, int item_size, int head_dim, int value_dim, int64_t rows, bool is_decode) {
-  const Limits& limits = limits_for(vendor);
-  const Tuning tuning = tuned(limits.defaults);
-  const int query_registers = head_dim * item_size / 16;
-  const int per_row_tile = query_registers + value_dim / 4;
-  const int per_fma_row = query_registers + value_dim / 8;
-  const bool uses_fma =
-      is_decode && rows <= tuning.fma_rows && rows * per_fma_row <= limits.fma_registers;
-  const int fma_rows = uses_fma ? int(rows) : 0;
-  const int row_tiles = rows > 8 && 2 * per_row_tile <= limits.row_registers ? 2 : 1;
-  const int simdgroups = is_decode ? tuning.simdgroups : limits.defaults.simdgroups;
-  // The rest hold K, V, addresses and score rules. Fitted to NVRTC's counts at head size 128.
-  const int registers =
-      row_tiles * (std::max(per_row_tile, fma_rows * per_fma_row) + 40) + 16 * item_size + 8;
-  const int resident = std::max(limits.core_registers / (registers * simdgroups), 1);
-  return {simdgroups, row_tiles, fma_rows, resident, tuning.keys_per_unit, limits.most_unlisted};
+    const Limits& limits, HeadShape head, int rows, bool is_decode, int most_simdgroups) {
+  Tiles streamed = streamed_tiles(limits, head, rows, is_decode, most_simdgroups);
+  // DEV
+  if (const char* dev = getenv("DEV_STREAMED"); dev && *dev) {
+    sscanf(
+        dev, "%d,%d,%d,%d", &streamed.simdgroups, &streamed.row_tiles, &streamed.dim_splits,
+        &streamed.resident);
+  }
+  // END
+  if (rows <= std::min(kMostStreamedRows, streamed.rows())) {
+    return streamed;
+  }
+  return staged_tiles(limits, head, rows, most_simdgroups).value_or(streamed);
 }
 
-int held_key_steps(Vendor vendor, int item_size, int head_dim) {
+int held_key_steps(const Limits& limits, int item_size, int head_dim) {
   // A step's products and sums take registers too.
   const int per_step = head_dim * item_size / 8 + 12;
-  return std::clamp(limits_for(vendor).row_registers * 3 / 2 / per_step, 1, 4);
+  return std::clamp(limits.mass_registers / per_step, 1, 4);
 }
 
 } // namespace mlx_paged::gpu

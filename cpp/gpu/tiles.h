@@ -1,33 +1,47 @@
-// The sizes that attention is cut into, for each make of GPU.
+// The sizes that attention is cut into, from the shape of a call and the limits of its GPU.
 
 #pragma once
 
-#include "gpu/launch.h"
-#include "gpu/tuning.h"
+#include "gpu/limits.h"
 
 namespace mlx_paged::gpu {
 
-Tuning tuning_for(Vendor vendor);
+// Up to this many rows of a KV head, a simdgroup or two read K and V straight into registers.
+inline constexpr int kMostStreamedRows = 16;
+inline constexpr int kMostSimdgroups = 8;
 
-struct Tiles {
-  int simdgroups;    // per threadgroup
-  int row_tiles;     // of 8 query rows, per simdgroup
-  int fma_rows;      // 0: the matrix units do the products
-  int resident;      // threadgroups that a core runs at once
-  int keys_per_unit; // the planner's grain
-  int most_unlisted; // sequences that plan themselves, without a launch of the planner
+struct HeadShape {
+  int item_size; // of the queries
+  int key_dims;
+  int value_dims;
 };
 
-// `rows` is the most query rows that a sequence is expected to have per KV head. In a decode, with
-// one query a sequence, that is certain.
+struct Tiles {
+  int simdgroups; // per threadgroup
+  int row_tiles;  // of 8 query rows, per simdgroup
+  int dim_splits; // simdgroups that take slices of the same rows
+  int fma_rows;   // 0: the matrix units do the products
+  // These are 0 where K and V are streamed.
+  int staged_keys;
+  int buffers; // as in metal/shared/staging.h
+  int staged_bytes;
+  int resident; // threadgroups that a core runs at once
+
+  int rows() const { return simdgroups / dim_splits * row_tiles * 8; }
+
+  bool operator==(const Tiles&) const = default;
+};
+
+// `rows` is the query rows that a sequence is expected to have per KV head. In a decode, with one
+// query a sequence, that is certain.
 Tiles choose_tiles(
-    Vendor vendor, int item_size, int head_dim, int value_dim, int64_t rows, bool is_decode);
+    const Limits& limits,
+    HeadShape head,
+    int rows,
+    bool is_decode,
+    int most_simdgroups = kMostSimdgroups);
 
 // How many steps of 16 keys a simdgroup keeps in registers while it sums their attention mass.
-int held_key_steps(Vendor vendor, int item_size, int head_dim);
-
-inline int tile_rows(int simdgroups, int row_tiles) {
-  return simdgroups * row_tiles * 8;
-}
+int held_key_steps(const Limits& limits, int item_size, int head_dim);
 
 } // namespace mlx_paged::gpu

@@ -31,6 +31,8 @@ std::span<const TuningChoice> tuning_choices() {
       {"fma_rows", &Tuning::fma_rows, {0, 1, 2}},
       {"simdgroups", &Tuning::simdgroups, {2, 4, 8}},
       {"tokens_per_split", &Tuning::keys_per_unit, {64, 128, 256, 512, 1024}},
+      {"prompt_rows", &Tuning::prompt_rows, {32, 64, 128}},
+      {"prompt_keys", &Tuning::prompt_keys, {16, 32, 64}},
   };
   return choices;
 }

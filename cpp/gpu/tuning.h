@@ -11,6 +11,8 @@ struct Tuning {
   int fma_rows;      // a decode with at most this many rows per KV head uses no matrix units
   int simdgroups;    // per threadgroup of a decode
   int keys_per_unit; // the planner's grain
+  int prompt_rows;   // the most query rows of a threadgroup that stages K and V
+  int prompt_keys;   // the most keys that it stages in a step
 };
 
 struct TuningChoice {

@@ -20,6 +20,7 @@ class PagedAttention final : public Operation {
     if (returns_lse_) {
       outputs.push_back({lse_shape(q), mx::float32});
     }
+    settings_.continue_results(inputs, outputs);
     settings_.return_caches(inputs, outputs);
     return outputs;
   }
@@ -30,7 +31,9 @@ class PagedAttention final : public Operation {
   }
 
   // A row of q is read only by the threadgroups of its tile, and before any of them writes it.
-  bool works_in_place() const override { return launcher() != nullptr; }
+  bool works_in_place() const override {
+    return launcher() != nullptr && settings_.piece.count == 1;
+  }
 
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
     mx::array& out = outputs[0];
@@ -59,9 +62,16 @@ Arrays paged_attention(const Call& call, Attention& attention, bool returns_lse)
   const Storage storage = check_attention(call, attention);
   hadamard_rotate_queries(call, attention.batch, storage);
   Arrays inputs;
-  const AttentionSettings settings = pack_attention(attention, storage, inputs);
-  return Operation::apply(
-      std::make_shared<PagedAttention>(call.stream(), settings, returns_lse), std::move(inputs));
+  AttentionSettings settings = pack_attention(attention, storage, inputs);
+  if (gpu::Launcher* launcher = launcher_for(call.stream())) {
+    const BatchParams batch =
+        batch_params(attention.batch, settings.options.causal, settings.options.window);
+    const int dims = attention.batch.q.shape(2) + storage.v.data.shape(3);
+    settings.piece = gpu::first_piece(*launcher, call.stream(), batch, dims, batch.num_queries);
+  }
+  return apply_in_pieces(settings, std::move(inputs), [&](const AttentionSettings& piece) {
+    return std::make_shared<PagedAttention>(call.stream(), piece, returns_lse);
+  });
 }
 
 } // namespace mlx_paged

@@ -30,7 +30,7 @@ AttentionSettings pack_attention(
   const gpu::Splitting splitting = splitting_with_override(
       {requested ? *requested : 0, requests != nullptr, options.in_partitions});
   // A plan made on the CPU holds no tiles.
-  const bool has_plan = options.plan && options.plan->layout.row_tiles > 0;
+  const bool has_plan = options.plan && options.plan->layout.num_passes > 0;
 
   const AttentionArrays arrays{
       .q = batch.q,
@@ -66,6 +66,12 @@ AttentionArrays AttentionSettings::unpack(const Arrays& inputs) const {
   return in;
 }
 
+void AttentionSettings::continue_results(const Arrays& inputs, Outputs& outputs) const {
+  for (size_t i = 0; piece.index > 0 && i < outputs.size(); ++i) {
+    outputs[i].alias_of = int(inputs.size() - outputs.size() + i);
+  }
+}
+
 void AttentionSettings::return_caches(const Arrays& inputs, Outputs& outputs) const {
   if (returns_caches) {
     outputs.push_back(alias(inputs, 1));
@@ -75,6 +81,23 @@ void AttentionSettings::return_caches(const Arrays& inputs, Outputs& outputs) co
       outputs.push_back(alias(inputs, 5));
     }
   }
+}
+
+Arrays apply_in_pieces(
+    AttentionSettings settings,
+    Arrays inputs,
+    const std::function<std::shared_ptr<Operation>(const AttentionSettings&)>& make) {
+  const bool returns_caches = settings.returns_caches;
+  const size_t own_inputs = inputs.size();
+  // The last piece waits for the others, so a pool need wait only for that one.
+  settings.returns_caches = false;
+  for (; settings.piece.index < settings.piece.count - 1; ++settings.piece.index) {
+    const Arrays results = Operation::apply(make(settings), inputs);
+    inputs.erase(inputs.begin() + own_inputs, inputs.end());
+    inputs.insert(inputs.end(), results.begin(), results.end());
+  }
+  settings.returns_caches = returns_caches;
+  return Operation::apply(make(settings), std::move(inputs));
 }
 
 void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values) {
@@ -153,7 +176,7 @@ void attend_on_gpu(
       settings.plan && fits(*settings.plan, params.batch, in.cu_seqlens_q.has_value());
   gpu::attend(
       queue, params, in, settings.splitting, has_plan ? settings.plan : std::nullopt,
-      settings.cache_access(), out, lse);
+      settings.cache_access(), settings.piece, out, lse);
 }
 
 std::function<void()> attention_task(

@@ -21,8 +21,12 @@ struct AttentionSettings {
   bool returns_caches;
   gpu::Splitting splitting;
   std::optional<gpu::PlanLayout> plan;
+  gpu::Piece piece;
 
   AttentionArrays unpack(const Arrays& inputs) const;
+
+  // Each piece but the first fills in the results of the one before, which are its last inputs.
+  void continue_results(const Arrays& inputs, Outputs& outputs) const;
 
   // Appends a pool's arrays, for it to move on to.
   void return_caches(const Arrays& inputs, Outputs& outputs) const;
@@ -35,6 +39,12 @@ struct AttentionSettings {
 // Fills the empty `inputs`. A primitive may append its own.
 AttentionSettings pack_attention(
     const Attention& attention, const Storage& storage, Arrays& inputs);
+
+// Adds a primitive for each piece of the call to the graph, and returns the last one's outputs.
+Arrays apply_in_pieces(
+    AttentionSettings settings,
+    Arrays inputs,
+    const std::function<std::shared_ptr<Operation>(const AttentionSettings&)>& make);
 
 void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values);
 

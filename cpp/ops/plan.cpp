@@ -23,7 +23,7 @@ class PlanAttention final : public Operation {
   void check_replay(const Arrays&) override {}
 
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
-    const int sequences = layout_.params.batch.num_sequences;
+    const int sequences = layout_.batch.num_sequences;
     const bool is_same_batch = inputs[0].shape(0) == sequences &&
                                (!layout_.has_cu_seqlens || inputs[1].shape(0) == sequences + 1);
     if (outputs[0].size() == 0 || !is_same_batch) {
@@ -31,7 +31,12 @@ class PlanAttention final : public Operation {
     }
     const auto cu_seqlens_q = layout_.has_cu_seqlens ? std::optional(inputs[1]) : std::nullopt;
     gpu::Queue queue(*launcher(), stream());
-    gpu::fill_plan(queue, layout_, inputs[0], cu_seqlens_q, std::nullopt, outputs[0]);
+    for (const gpu::PassLayout& pass : std::span(layout_.passes, layout_.num_passes)) {
+      if (pass.has_list) {
+        gpu::fill_plan(
+            queue, layout_.batch, pass.work, inputs[0], cu_seqlens_q, std::nullopt, outputs[0]);
+      }
+    }
   }
 
   gpu::PlanLayout layout_;
@@ -63,16 +68,16 @@ Plan plan_attention(
   const BatchParams params = batch_params(batch, /*causal=*/true, window);
   const bool is_ragged = batch.cu_seqlens_q.has_value();
 
-  gpu::PlanLayout layout{.params = {.batch = params}, .has_cu_seqlens = is_ragged};
+  gpu::PlanLayout layout{.batch = params, .has_cu_seqlens = is_ragged};
   if (gpu::Launcher* launcher = launcher_for(call.stream()); launcher && params.num_queries > 0) {
-    const gpu::DeviceInfo device = launcher->device_info(call.stream());
-    const int head_dim = batch.q.shape(2);
-    const gpu::Tiles tiles = gpu::choose_tiles(
-        device.vendor, int(batch.q.itemsize()), head_dim, head_dim,
-        gpu::expected_rows(params, is_ragged, max_query_len), !is_ragged);
-    layout = gpu::lay_out_plan(
-        params, is_ragged, splitting_with_override({}), tiles, device.cores, head_dim,
-        max_context_len.value_or(params.capacity), /*is_reused=*/true);
+    const gpu::PlanRequest request{
+        .batch = params,
+        .has_cu_seqlens = is_ragged,
+        .head = {int(batch.q.itemsize()), batch.q.shape(2), batch.q.shape(2)},
+        .splitting = splitting_with_override({}),
+        .longest_context = max_context_len.value_or(params.capacity),
+        .is_reused = true};
+    layout = gpu::lay_out_plan(request, max_query_len, launcher->device_info(call.stream()));
   }
 
   Arrays inputs = {batch.context_lens};
@@ -84,7 +89,7 @@ Plan plan_attention(
 }
 
 bool fits(const gpu::PlanLayout& layout, const BatchParams& batch, bool has_cu_seqlens) {
-  const BatchParams& planned = layout.params.batch;
+  const BatchParams& planned = layout.batch;
   return planned.num_sequences == batch.num_sequences && planned.num_queries == batch.num_queries &&
          planned.num_kv_heads == batch.num_kv_heads && planned.group == batch.group &&
          bool(layout.has_cu_seqlens) == has_cu_seqlens;
@@ -93,7 +98,7 @@ bool fits(const gpu::PlanLayout& layout, const BatchParams& batch, bool has_cu_s
 void check_plan(const Call& call, const Plan& plan, const BatchParams& batch, bool has_cu_seqlens) {
   if (!fits(plan.layout, batch, has_cu_seqlens)) {
     call.fail(
-        "plan was made for ", describe(plan.layout.params.batch, plan.layout.has_cu_seqlens),
+        "plan was made for ", describe(plan.layout.batch, plan.layout.has_cu_seqlens),
         ", but the call has ", describe(batch, has_cu_seqlens));
   }
   if (plan.items.dtype() != mx::int32 || plan.items.shape() != plan.layout.list_shape()) {

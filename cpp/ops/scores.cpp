@@ -13,7 +13,7 @@ void check_lse(const Call& call, const mx::array& lse, const mx::array& q) {
   call.expect_agreement(lse.shape(1) == q.shape(1), "number of heads", "lse", lse, "q", q);
 }
 
-// Takes attention's inputs, and then lse.
+// Takes attention's inputs, then lse, and then any earlier piece's masses.
 class PagedAttentionScores final : public Operation {
  public:
   PagedAttentionScores(mx::Stream stream, const AttentionSettings& settings)
@@ -22,16 +22,21 @@ class PagedAttentionScores final : public Operation {
   const char* name() const override { return "PagedAttentionScores"; }
 
   // For a call whose lengths were made from these shapes.
-  void require_shapes(const Arrays& inputs) {
-    required_shapes_ = {inputs[0].shape(), inputs[1].shape()};
+  void require_shapes(const Batch& batch) {
+    required_shapes_ = {batch.q.shape(), batch.k_cache.shape()};
   }
 
  private:
+  const mx::array& lse_among(const Arrays& inputs) const {
+    return inputs.end()[settings_.piece.index > 0 ? -2 : -1];
+  }
+
   Outputs describe_outputs(const Arrays& inputs) const override {
     const AttentionArrays in = settings_.unpack(inputs);
     const int blocks = in.block_tables ? in.block_tables->shape(1) : 1;
     const int keys = blocks * cache_shape(in.k_cache).block_size;
     Outputs outputs = {{{in.context_lens.shape(0), in.q.shape(1), keys}, mx::float32}};
+    settings_.continue_results(inputs, outputs);
     settings_.return_caches(inputs, outputs);
     return outputs;
   }
@@ -43,7 +48,7 @@ class PagedAttentionScores final : public Operation {
     }
     const Call call("paged_attention_scores", stream());
     check_replayed_attention(call, settings_.unpack(inputs), /*has_values=*/false);
-    check_lse(call, inputs.back(), inputs[0]);
+    check_lse(call, lse_among(inputs), inputs[0]);
   }
 
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
@@ -52,7 +57,7 @@ class PagedAttentionScores final : public Operation {
       return;
     }
     const AttentionArrays in = settings_.unpack(inputs);
-    const mx::array& lse = inputs.back();
+    const mx::array& lse = lse_among(inputs);
     const ScoreParams params{
         .attention = attention_params(in, settings_),
         .lse_token_stride = stride(lse, 0),
@@ -60,7 +65,8 @@ class PagedAttentionScores final : public Operation {
         .width = masses.shape(2)};
     run(
         [&](gpu::Queue& queue) {
-          gpu::sum_masses(queue, params, in, lse, settings_.cache_access(), masses);
+          gpu::sum_masses(
+              queue, params, in, lse, settings_.cache_access(), settings_.piece, masses);
         },
         [&] {
           const cpu::ScoreArrays arrays{cpu_pointers(in), lse.data<float>(), masses.data<float>()};
@@ -87,13 +93,20 @@ Arrays sum_masses(
                                         : check_key_storage(call, caches, batch.q);
   hadamard_rotate_queries(call, batch, storage);
   Arrays inputs;
-  const auto operation = std::make_shared<PagedAttentionScores>(
-      call.stream(), pack_attention(attention, storage, inputs));
-  if (has_fixed_shapes) {
-    operation->require_shapes(inputs);
-  }
+  AttentionSettings settings = pack_attention(attention, storage, inputs);
   inputs.push_back(lse);
-  return Operation::apply(operation, std::move(inputs));
+  if (gpu::Launcher* launcher = launcher_for(call.stream())) {
+    const BatchParams sizes = batch_params(batch, options.scalars.causal, options.scalars.window);
+    settings.piece =
+        gpu::first_piece(*launcher, call.stream(), sizes, batch.q.shape(2), sizes.capacity);
+  }
+  return apply_in_pieces(settings, std::move(inputs), [&](const AttentionSettings& piece) {
+    const auto operation = std::make_shared<PagedAttentionScores>(call.stream(), piece);
+    if (has_fixed_shapes) {
+      operation->require_shapes(batch);
+    }
+    return operation;
+  });
 }
 
 void check_dense(const Call& call, const mx::array& q, const mx::array& k, const mx::array& lse) {

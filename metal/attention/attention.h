@@ -2,8 +2,20 @@
 
 #pragma once
 
-#include "attention/results.h"
+#include "attention/staged/loop.h"
+#include "attention/streamed/loop.h"
 #include "plan/own_item.h"
+
+// With no STAGED_KEYS, each simdgroup streams K and V into its own registers.
+template <typename Sizes, int STAGED_KEYS, int BUFFERS, int FMA_ROWS>
+struct LoopFor {
+  typedef StagedLoop<Sizes, STAGED_KEYS, BUFFERS> type;
+};
+
+template <typename Sizes, int FMA_ROWS>
+struct LoopFor<Sizes, 0, 0, FMA_ROWS> {
+  typedef StreamedLoop<Sizes, FMA_ROWS> type;
+};
 
 template <
     typename T,
@@ -14,6 +26,9 @@ template <
     int VALUE_SIZE,
     int ROW_TILES,
     int FORMAT,
+    int DIM_SPLITS,
+    int STAGED_KEYS,
+    int BUFFERS,
     int FMA_ROWS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void paged_attention(
     const constant TiledAttentionParams& tiled [[buffer(0)]],
@@ -36,24 +51,25 @@ template <
     uint3 position [[threadgroup_position_in_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane_index [[thread_index_in_simdgroup]]) {
-  constexpr int kSimdgroups = NUM_THREADS / kSimdSize;
-  typedef ProductsFor<T, Format<T, FORMAT>, HEAD_SIZE, VALUE_SIZE, ROW_TILES, FMA_ROWS> Products;
-  typedef Accumulator<T, typename Products::type> Own;
-  threadgroup Exchange<kSimdgroups, ROW_TILES> exchange;
+  typedef Sizes<T, FORMAT, HEAD_SIZE, VALUE_SIZE, BLOCK_SIZE, NUM_THREADS, ROW_TILES, DIM_SPLITS>
+      Own;
+  typedef typename LoopFor<Own, STAGED_KEYS, BUFFERS, FMA_ROWS>::type Loop;
+  typedef typename Loop::Memory Memory;
+  threadgroup Memory memory;
 
   const constant AttentionParams& params = tiled.attention;
   const constant BatchParams& batch = params.batch;
   const int index = int(position.x / uint(batch.num_kv_heads));
   WorkItem item;
   if (use_work_list) {
-    item = plan[index];
+    item = plan[tiled.work.list_start + index];
   } else {
     const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
     const bool lists_merges = use_partitioning && position.x == 0 && simdgroup == 0;
     device WorkItem* merges = lists_merges ? reinterpret_cast<device WorkItem*>(scratch) : nullptr;
     item = own_item(tiled, context_lens, offsets, index, merges, int(lane_index));
   }
-  if (item.parts == 0) {
+  if (item.parts == 0 || !is_in_piece(tiled, item)) {
     return;
   }
   const RowTile tile = row_tile(tiled, item, int(position.x % uint(batch.num_kv_heads)));
@@ -71,9 +87,9 @@ template <
   const Sequence sequence = Sequence{item.first_query, item.num_queries, poisoned ? 0 : length};
 
   const Range queries = Range{tile.query(batch, 0), tile.query(batch, tile.count - 1) + 1};
-  const Range keys = keys_of_part<PARTITION_SIZE>(
+  const Range keys = keys_of_part<PARTITION_SIZE, Loop::kStepKeys>(
       visible_keys(sequence, queries, batch.causal != 0, batch.window), item.part, item.parts);
-  Addressing<BLOCK_SIZE> addressing = {
+  const Addressing<BLOCK_SIZE> addressing = {
       use_block_table ? block_tables : nullptr,
       use_beams ? cache_indirection : nullptr,
       int(s),
@@ -82,38 +98,20 @@ template <
       false};
   const Caches caches = {
       k_cache, v_cache, use_key_scales ? k_scales : nullptr, use_value_scales ? v_scales : nullptr};
-
-  const Lane lane = lane_at(int(lane_index));
-  const Team team = team_of<kSimdgroups, ROW_TILES * kTileSize>(int(simdgroup), tile.count);
-  Own accumulator;
-  accumulator.start(
-      params, tile, sequence, team.first_row, q, use_alibi ? alibi_slopes : nullptr,
-      use_tree_mask ? tree_mask : nullptr, lane);
-
-  if (keys.begin < keys.end && team.first_row < tile.count) {
-    const int first_step = (keys.begin / kKeysPerStep + team.member) * kKeysPerStep;
-    for (int step = first_step; step < keys.end; step += team.size * kKeysPerStep) {
-      typename Own::Keys key_tiles;
-      typename Own::Values value_tiles;
-      key_tiles.seek(params, caches, addressing, tile.kv_head, step, lane);
-      value_tiles.seek(params, caches, addressing, tile.kv_head, step, lane);
-      accumulator.attend(params, key_tiles, value_tiles, step, lane);
-    }
-  }
-
-  if (use_cu_seqlens && item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
-    // A wild id spoils the whole sequence, also where only its other tiles meet it.
-    const Range all_keys =
-        visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);
-    const int checker = item.part * NUM_THREADS + int(simdgroup * kSimdSize + lane_index);
-    addressing.check_ids(params, all_keys, checker, item.parts * NUM_THREADS);
-  }
-  poisoned = simd_any(addressing.met_wild_id) || poisoned;
-
   const Destination<T> destination = {
       out, use_lse ? lse : nullptr, use_partitioning ? scratch : nullptr,
       use_sinks ? sinks : nullptr};
-  const ResultWriter<T, Own, kSimdgroups, ROW_TILES> writer = {
-      tile, team, destination, int(lane_index)};
-  writer.store(tiled, accumulator, poisoned, exchange);
+  Task<T, BLOCK_SIZE> task = {
+      tile,
+      sequence,
+      use_cu_seqlens ? overlap(keys, keys_seen_by_all(batch, sequence, queries)) : keys,
+      poisoned,
+      addressing,
+      q,
+      caches,
+      RuleArrays{use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr},
+      destination,
+      int(simdgroup),
+      int(lane_index)};
+  Loop::run(tiled, task, memory);
 }

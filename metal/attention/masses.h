@@ -50,9 +50,10 @@ struct KeyMasses {
     UNROLL
     for (int step = 0; step < STEPS; ++step) {
       Keys tiles;
+      tiles.first_dim = 0;
       tiles.seek(params, caches, addressing, kv_head, first_key + step * kKeysPerStep, lane);
       UNROLL
-      for (int first = 0; first < kTiles; first += Slice<KeyFormat>::kTiles) {
+      for (int first = 0; first < kTiles; first += Keys::kChunkTiles) {
         keep_keys(tiles.load(params, first, lane), step, first, lane);
       }
       UNROLL
@@ -69,7 +70,7 @@ struct KeyMasses {
     const device T* upper = q + min(first + lane.row, end - 1) * params.q.token;
     const device T* lower = q + min(first + kTileSize + lane.row, end - 1) * params.q.token;
     const typename Keys::template QueryRows<T> loaded =
-        Keys::load_queries(params, upper, lower, lane);
+        Keys::load_queries(params, upper, lower, 0, lane);
     Queries queries;
     UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -126,7 +127,8 @@ struct KeyMasses {
       for (int i = 0; i < kKeysPerQuad; ++i) {
         const float product =
             products.at[step][i / 2][row_tile][i % 2] * scales[step][i / 2][i % 2];
-        const float weight = fast::exp2(rules.unmasked(params, product, key(step, i, lane)) - lse);
+        const float weight =
+            precise::exp2(rules.unmasked(params, product, key(step, i, lane)) - lse);
         sums[step][i] += SEES_ALL || rules.sees(params, key(step, i, lane)) ? weight : 0.0f;
       }
     }
@@ -147,21 +149,22 @@ struct KeyMasses {
 
  private:
   // Every 8-bit code is exact in each of the three types.
-  METAL_FUNC void keep_keys(Slice<KeyFormat> slice, int step, int first, Lane lane) thread {
+  METAL_FUNC void keep_keys(
+      typename Keys::template Chunk<KeyFormat> chunk, int step, int first, Lane lane) thread {
     UNROLL
-    for (int i = 0; i < Slice<KeyFormat>::kTiles; ++i) {
+    for (int i = 0; i < Keys::kChunkTiles; ++i) {
       UNROLL
       for (int key_tile = 0; key_tile < 2; ++key_tile) {
         if (first + i < kTiles) {
           keys[step][first + i][key_tile] =
-              transposed_right_operand<T>(converted(slice.at[i][key_tile]), lane);
+              transposed_right_operand<T>(converted(chunk.at(i, key_tile)), lane);
         }
       }
     }
   }
 
   static METAL_FUNC vec<T, 2> converted(vec<typename KeyFormat::Operand, 2> pair) {
-    return KeyFormat::kHasScales ? vec<T, 2>(T(float(pair.x)), T(float(pair.y)))
+    return KeyFormat::kHasScales ? rounded<T>(float2(float(pair.x), float(pair.y)))
                                  : as_type<vec<T, 2>>(pair);
   }
 };

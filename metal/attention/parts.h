@@ -38,6 +38,14 @@ METAL_FUNC float sum_over_groups(float x) {
   return x;
 }
 
+METAL_FUNC float max_over_groups(float x) {
+  UNROLL
+  for (int mask = kSimdSize / 2; mask > 0; mask /= 2) {
+    x = mask >= lanes_per_group() ? precise::max(x, simd_shuffle_xor(x, ushort(mask))) : x;
+  }
+  return x;
+}
+
 // A `Parts` has `count` and `load(part, first_dim)`. Returns the same in every group of lanes.
 template <typename Parts>
 METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group) {
@@ -50,7 +58,7 @@ METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group)
       const int part = first + i * part_groups;
       batch[i] = parts.load(min(part, parts.count - 1), first_dim);
       batch[i].state.sum = part < parts.count ? batch[i].state.sum : 0.0f;
-      highest = max(highest, batch[i].state.reference);
+      highest = precise::max(highest, batch[i].state.reference);
     }
     rescale(all, highest);
     UNROLL
@@ -65,7 +73,7 @@ METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group)
     }
   }
 
-  rescale(all, simd_max(all.state.reference));
+  rescale(all, max_over_groups(all.state.reference));
   all.state.sum = sum_over_groups(all.state.sum);
   UNROLL
   for (int d = 0; d < kDimsPerLane; ++d) {
@@ -74,28 +82,19 @@ METAL_FUNC Part merge_parts(const thread Parts& parts, int first_dim, int group)
   return all;
 }
 
-// Writes one chunk of a row of `dims`, merged with `extra`, a state without output.
+// Writes one chunk of a row of `dims`, with a sink as `normaliser` takes it. Returns its lse.
 template <typename T, typename Parts>
-METAL_FUNC void store_merged_chunk(
-    const thread Parts& parts,
-    Softmax extra,
-    int dims,
-    int chunk,
-    device T* out,
-    device float* lse,
-    int lane) {
+METAL_FUNC float store_merged_chunk(
+    const thread Parts& parts, float sink, int dims, int chunk, device T* out, int lane) {
   const int group = lane / lanes_per_group();
   const int first_dim = chunk * dims_per_simdgroup() + lane % lanes_per_group() * kDimsPerLane;
   const Part merged = merge_parts(parts, first_dim, group);
-  const Softmax all = merge(merged.state, extra);
-  const float factor = weight_of(merged.state.reference, all) * normaliser(all);
+  const Normaliser end = normaliser(merged.state, sink);
   UNROLL
   for (int d = 0; d < kDimsPerLane; ++d) {
     if (group == 0 && first_dim + d < dims) {
-      out[first_dim + d] = T(merged.output[d] * factor);
+      out[first_dim + d] = T(merged.output[d] * end.factor);
     }
   }
-  if (lse != nullptr && chunk == 0 && lane == 0) {
-    *lse = log_sum_exp(all);
-  }
+  return end.lse;
 }

@@ -21,7 +21,7 @@ struct ScratchParts {
   }
 };
 
-// Simdgroups along x take the chunks of kReduceRows rows of each KV head, and y the split tiles.
+// Simdgroups along x take the chunks of a tile's rows for each KV head, and y the split tiles.
 // PARTITION_SIZE is that of the attention kernel; it only keeps the instantiations apart.
 template <typename T, int VALUE_SIZE, int NUM_THREADS, int PARTITION_SIZE>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void paged_attention_v2_reduce(
@@ -39,30 +39,34 @@ template <typename T, int VALUE_SIZE, int NUM_THREADS, int PARTITION_SIZE>
   const uint chunks = uint(ceil_div(VALUE_SIZE, dims_per_simdgroup()));
   const uint index = position.x * uint(NUM_THREADS / kSimdSize) + simdgroup;
   const int kv_head = int(index / chunks % uint(batch.num_kv_heads));
-  const int first_row = int(index / chunks / uint(batch.num_kv_heads));
-  if (first_row >= kReduceRows) {
+  const int row = int(index / chunks / uint(batch.num_kv_heads));
+  if (row >= params.work.scratch_rows) {
     return;
   }
   const ScratchLayout layout = scratch_layout(&params);
   const device float2* states = reinterpret_cast<const device float2*>(scratch + layout.states);
-  const device WorkItem* merges = use_work_list ? plan + params.work.max_items
-                                                : reinterpret_cast<const device WorkItem*>(scratch);
+  const device WorkItem* merges = use_work_list
+                                      ? plan + params.work.list_start + params.work.max_items
+                                      : reinterpret_cast<const device WorkItem*>(scratch);
 
   for (int i = int(position.y); i < params.work.max_merges; i += int(grid.y)) {
     const RowTile tile = row_tile(params, merges[i], kv_head);
     if (tile.item.parts < 2) {
       return;
     }
-    for (int row = first_row; row < tile.count; row += kReduceRows) {
+    if (row < tile.count && is_in_piece(params, tile.item)) {
       const int64_t first = tile.scratch_row(params, row);
       const ScratchParts<VALUE_SIZE> parts = {
           scratch + layout.outputs + first * VALUE_SIZE, states + first, tile.item.parts};
-      const Softmax sink =
+      const float sink =
           sink_of(params.attention, use_sinks ? sinks : nullptr, tile.head(batch, row));
       const int64_t target = tile.output_row(batch, row);
-      store_merged_chunk(
-          parts, sink, VALUE_SIZE, int(index % chunks), out + target * VALUE_SIZE,
-          use_lse ? lse + target : nullptr, int(lane));
+      const int chunk = int(index % chunks);
+      const float merged_lse =
+          store_merged_chunk(parts, sink, VALUE_SIZE, chunk, out + target * VALUE_SIZE, int(lane));
+      if (use_lse && chunk == 0 && lane == 0) {
+        lse[target] = merged_lse;
+      }
     }
   }
 }

@@ -10,6 +10,12 @@
 constant bool use_alibi [[function_constant(20)]];
 constant bool use_softcap [[function_constant(21)]];
 
+// The arrays of the rules. Each is null unless its function constant is set.
+struct RuleArrays {
+  const device float* alibi_slopes;
+  const device bool* tree_mask;
+};
+
 // What the rules need to know of one query row.
 struct ScoreRules {
   Range keys;
@@ -57,21 +63,33 @@ METAL_FUNC ScoreRules score_rules(
     Sequence sequence,
     int query,
     int head,
-    const device float* alibi_slopes,
-    const device bool* tree_mask) {
+    RuleArrays arrays) {
   ScoreRules rules;
   rules.keys = visible_keys(
       sequence, Range{query, query + 1}, params.batch.causal != 0, params.batch.window);
   rules.position = query_position(sequence, query);
-  rules.slope = use_alibi ? alibi_slopes[int64_t(head) * params.slopes_stride] * M_LOG2E_F : 0.0f;
-  rules.tree_row =
-      tree_mask + (use_tree_mask ? (sequence.first_query + query) * params.tree_row_stride : 0);
+  rules.slope =
+      use_alibi ? arrays.alibi_slopes[int64_t(head) * params.slopes_stride] * M_LOG2E_F : 0.0f;
+  rules.tree_row = arrays.tree_mask +
+                   (use_tree_mask ? (sequence.first_query + query) * params.tree_row_stride : 0);
   rules.first_query_key = query_position(sequence, 0);
   return rules;
 }
 
-// Merge it once per row, with the state of all its keys.
-METAL_FUNC Softmax
-sink_of(const constant AttentionParams& params, const device float* sinks, int head) {
-  return use_sinks ? softmax_of(sinks[int64_t(head) * params.sinks_stride]) : empty_softmax();
+// The keys that each of the sequence's `queries` sees.
+METAL_FUNC Range
+keys_seen_by_all(const constant BatchParams& batch, Sequence sequence, Range queries) {
+  const bool causal = batch.causal != 0;
+  const Range of_first =
+      visible_keys(sequence, Range{queries.begin, queries.begin + 1}, causal, batch.window);
+  const Range of_last =
+      visible_keys(sequence, Range{queries.end - 1, queries.end}, causal, batch.window);
+  return Range{
+      of_last.begin, use_tree_mask ? min(of_first.end, query_position(sequence, 0)) : of_first.end};
+}
+
+// -inf for none.
+METAL_FUNC float sink_of(
+    const constant AttentionParams& params, const device float* sinks, int head) {
+  return use_sinks ? sinks[int64_t(head) * params.sinks_stride] : -INFINITY;
 }

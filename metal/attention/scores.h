@@ -85,9 +85,10 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
 
   const constant AttentionParams& params = scoring.attention;
   const constant BatchParams& batch = params.batch;
-  const int kv_head = int(position.x) % batch.num_kv_heads;
-  const int s = int(position.x) / batch.num_kv_heads % batch.num_sequences;
-  const int chunk = int(position.x) / batch.num_kv_heads / batch.num_sequences;
+  const int index = scoring.first_threadgroup + int(position.x);
+  const int kv_head = index % batch.num_kv_heads;
+  const int s = index / batch.num_kv_heads % batch.num_sequences;
+  const int chunk = index / batch.num_kv_heads / batch.num_sequences;
   const int first_key = (chunk * (NUM_THREADS / kSimdSize) + int(simdgroup)) * kKeys;
   const int first_head = kv_head * batch.group + int(position.y);
   const int end_head = (kv_head + 1) * batch.group;
@@ -139,8 +140,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
         const int query = min(row, queries.end - 1);
         row_lse[t] = sums[query * scoring.lse_token_stride];
         rules[t] = score_rules(
-            params, sequence, query, head, use_alibi ? alibi_slopes : nullptr,
-            use_tree_mask ? tree_mask : nullptr);
+            params, sequence, query, head,
+            RuleArrays{use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr});
         rules[t].keys.end = row == query ? rules[t].keys.end : 0;
       }
       const typename Own::Products products = own.multiply(next);

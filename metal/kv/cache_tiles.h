@@ -2,49 +2,19 @@
 
 #pragma once
 
-#include "kv/addressing.h"
-#include "kv/formats.h"
+#include "kv/rows.h"
 #include "simd/lanes.h"
 
-// Some of a head's matrices, by dim tile and key tile; those past its end are zero. Loading a head
-// in slices bounds the registers that loads hold at any head size.
-template <typename Format>
-struct Slice {
-  typedef typename Format::Operand Operand;
-  STATIC_CONST int kTiles = sizeof(typename Format::Stored) == 1 ? 16 : 8;
-
-  vec<Operand, 2> at[kTiles][2];
-
-  METAL_FUNC void clear() thread {
-    UNROLL
-    for (int i = 0; i < kTiles; ++i) {
-      at[i][0] = vec<Operand, 2>(Operand(0.0f), Operand(0.0f));
-      at[i][1] = at[i][0];
-    }
-  }
+// A head is loaded in chunks of this many dim tiles, which bounds the registers that loads hold. A
+// chunk stays as it was stored until a product needs it: decoded, 8 bits would take twice as many.
+template <typename Stored>
+struct ChunkSize {
+  STATIC_CONST int kTiles = sizeof(Stored) == 1 ? 16 : 8;
 };
 
-// The dims from `lane_dim + dim`, of which only the first term varies with the lane. `widest` is
-// the most bytes that the array's strides allow in one load.
-template <int N, typename Stored>
-METAL_FUNC RawVector<Stored, N> load_dims(
-    const device Stored* row, DimLayout layout, int widest, int lane_dim, int dim) {
-  constexpr int kSize = sizeof(Stored);
-  const int bytes = min(widest, N * kSize);
-  layout.dim_stride = widest > kSize ? 1 : layout.dim_stride;
-  // Where the two terms' offsets add up, a row's loads share one address and differ by constants.
-  const bool adds_up = layout.pack == 0 || N % layout.pack == 0;
-  const device Stored* own = adds_up ? row + layout.offset(lane_dim) : row;
-  own = bytes == 16 ? as_base(own) : own;
-  const int first = adds_up ? dim : lane_dim + dim;
-  RawVector<Stored, N> vector;
-  UNROLL
-  for (int i = 0; i < N; ++i) {
-    if ((i * kSize & (bytes - 1)) == 0) {
-      vector.load(i, own + layout.offset(first + i), bytes);
-    }
-  }
-  return vector;
+template <typename Operand>
+METAL_FUNC vec<Operand, 2> zero_pair() {
+  return vec<Operand, 2>(Operand(0.0f), Operand(0.0f));
 }
 
 template <int BLOCK_SIZE>
@@ -59,13 +29,6 @@ METAL_FUNC Slot locate_in_step(
              : addressing.template locate<kKeysPerQuad>(params, step + quad * kKeysPerQuad, offset);
 }
 
-struct Caches {
-  const device uchar* keys;
-  const device uchar* values;
-  const device float* key_scales;
-  const device float* value_scales;
-};
-
 // K: a row is a key, and a column a dim.
 template <typename KeyFormat, int DIMS>
 struct KeyTiles {
@@ -74,6 +37,9 @@ struct KeyTiles {
   STATIC_CONST int kTiles = DIMS / kTileSize;
   STATIC_CONST int kPairedTiles = (kTiles + 1) / 2 * 2; // products take dim tiles in pairs
 
+  STATIC_CONST int kChunkTiles = ChunkSize<Stored>::kTiles;
+
+  int first_dim; // of the simdgroup's slice of the head
   // By key tile. A lane's scores are for the same keys, so it also holds their values' scales.
   const device Stored* rows[2];
   float key_scales[2];
@@ -112,10 +78,24 @@ struct KeyTiles {
     }
   }
 
-  METAL_FUNC Slice<KeyFormat> load(
+  // Some dim tiles of two rows.
+  template <typename RowFormat>
+  struct Chunk {
+    RawVector<typename RowFormat::Stored, 2 * kChunkTiles> rows[2];
+    int first_tile;
+
+    // Zero past the head's end.
+    METAL_FUNC vec<typename RowFormat::Operand, 2> at(int tile, int row) const thread {
+      return first_tile + tile < kTiles
+                 ? RowFormat::decode(rows[row].at(element(tile, 0)), rows[row].at(element(tile, 1)))
+                 : zero_pair<typename RowFormat::Operand>();
+    }
+  };
+
+  METAL_FUNC Chunk<KeyFormat> load(
       const constant AttentionParams& params, int first_tile, Lane lane) const thread {
-    const DimLayout layout = {key_pack, params.k.pack_stride, params.k.dim_stride};
-    return load_rows<KeyFormat>(rows[0], rows[1], layout, key_load_bytes, first_tile, lane);
+    return load_rows<KeyFormat>(
+        rows[0], rows[1], key_dims(params), key_load_bytes, first_dim, first_tile, lane);
   }
 
   // Two rows of q, with their dims in the order of the keys', and zeros after them.
@@ -129,20 +109,21 @@ struct KeyTiles {
       const constant AttentionParams& params,
       const device T* upper,
       const device T* lower,
+      int first_dim,
       Lane lane) {
     typedef Format<T, kPlain> Plain;
     typedef typename Plain::Stored Word;
     QueryRows<T> queries;
     UNROLL
-    for (int first = 0; first < kPairedTiles; first += Slice<Plain>::kTiles) {
-      const Slice<Plain> slice = load_rows<Plain>(
+    for (int first = 0; first < kPairedTiles; first += kChunkTiles) {
+      const Chunk<Plain> chunk = load_rows<Plain>(
           reinterpret_cast<const device Word*>(upper), reinterpret_cast<const device Word*>(lower),
-          DimLayout{0, 0, params.q.dim}, query_load_bytes, first, lane);
+          DimLayout{0, 0, params.q.dim}, query_load_bytes, first_dim, first, lane);
       UNROLL
-      for (int i = 0; i < Slice<Plain>::kTiles; ++i) {
+      for (int i = 0; i < kChunkTiles; ++i) {
         if (first + i < kPairedTiles) {
-          queries.at[first + i][0] = slice.at[i][0];
-          queries.at[first + i][1] = slice.at[i][1];
+          queries.at[first + i][0] = chunk.at(i, 0);
+          queries.at[first + i][1] = chunk.at(i, 1);
         }
       }
     }
@@ -150,33 +131,27 @@ struct KeyTiles {
   }
 
   template <typename RowFormat>
-  static METAL_FUNC Slice<RowFormat> load_rows(
+  static METAL_FUNC Chunk<RowFormat> load_rows(
       const device typename RowFormat::Stored* upper,
       const device typename RowFormat::Stored* lower,
       DimLayout layout,
       int widest,
+      int first_dim,
       int first_tile,
       Lane lane) {
-    Slice<RowFormat> slice;
-    slice.clear();
+    Chunk<RowFormat> chunk = {{}, first_tile};
     UNROLL
-    for (int i = 0; i < Slice<RowFormat>::kTiles; i += Vectors::kLength / 2) {
+    for (int i = 0; i < kChunkTiles; i += Vectors::kLength / 2) {
       UNROLL
       for (int row = 0; row < 2; ++row) {
         if (first_tile + i < kTiles) {
-          const RawVector<typename RowFormat::Stored, Vectors::kLength> vector =
-              load_dims<Vectors::kLength>(
-                  row == 0 ? upper : lower, layout, widest, dim(0, 2 * lane.pair),
-                  dim(first_tile + i, 0));
-          UNROLL
-          for (int j = 0; j < Vectors::kLength / 2; ++j) {
-            slice.at[i + j][row] =
-                RowFormat::decode(vector.at(element(j, 0)), vector.at(element(j, 1)));
-          }
+          load_dims<Vectors::kLength>(
+              chunk.rows[row], 2 * i, row == 0 ? upper : lower, layout, widest,
+              first_dim + dim(0, 2 * lane.pair), dim(first_tile + i, 0));
         }
       }
     }
-    return slice;
+    return chunk;
   }
 };
 
@@ -187,6 +162,9 @@ struct ValueTiles {
   typedef DimVectors<Stored, DIMS, kTileSize> Vectors;
   STATIC_CONST int kTiles = DIMS / kTileSize;
 
+  STATIC_CONST int kChunkTiles = ChunkSize<Stored>::kTiles;
+
+  int first_dim; // of the simdgroup's slice of the head
   const device Stored* rows[kKeysPerQuad];
   bool whole_quad; // all four keys are in range
 
@@ -212,61 +190,66 @@ struct ValueTiles {
     whole_quad = first >= addressing.keys.begin && first + kKeysPerQuad <= addressing.keys.end;
   }
 
-  METAL_FUNC Slice<Format> load(
-      const constant AttentionParams& params, int first_tile, Lane lane) const thread {
-    Slice<Format> slice;
-    slice.clear();
-    if (!use_value_quads) {
-      load_rows<Vectors::kLength>(params, slice, first_tile, lane);
-    } else if (whole_quad) {
-      load_quads(params, slice, first_tile, lane);
-    } else {
-      load_rows<1>(params, slice, first_tile, lane);
+  // Some dim tiles of a lane's four keys, in the order of memory.
+  struct Chunk {
+    RawVector<Stored, kKeysPerQuad * kChunkTiles> elements;
+    int first_tile;
+
+    METAL_FUNC Element element(int tile, int key) const thread {
+      return use_value_quads ? elements.at(tile * kKeysPerQuad + key)
+                             : elements.at(key * kChunkTiles + tile);
     }
-    return slice;
+
+    // Zero past the head's end.
+    METAL_FUNC vec<typename Format::Operand, 2> at(int tile, int key_tile) const thread {
+      return first_tile + tile < kTiles
+                 ? Format::decode(element(tile, 2 * key_tile), element(tile, 2 * key_tile + 1))
+                 : zero_pair<typename Format::Operand>();
+    }
+  };
+
+  METAL_FUNC Chunk
+  load(const constant AttentionParams& params, int first_tile, Lane lane) const thread {
+    Chunk chunk = {{}, first_tile};
+    if (!use_value_quads) {
+      load_rows(params, chunk, lane);
+    } else if (whole_quad) {
+      load_quads<kKeysPerQuad>(params, chunk, lane);
+    } else {
+      load_quads<1>(params, chunk, lane);
+    }
+    return chunk;
   }
 
-  template <int N>
   METAL_FUNC void load_rows(
-      const constant AttentionParams& params,
-      thread Slice<Format>& slice,
-      int first_tile,
-      Lane lane) const thread {
-    const DimLayout layout = {0, 0, params.v.dim_stride};
+      const constant AttentionParams& params, thread Chunk& chunk, Lane lane) const thread {
     UNROLL
-    for (int i = 0; i < Slice<Format>::kTiles; i += N) {
+    for (int i = 0; i < kChunkTiles; i += Vectors::kLength) {
       UNROLL
-      for (int key_tile = 0; key_tile < 2; ++key_tile) {
-        if (first_tile + i < kTiles) {
-          const int own = dim(0, lane.row);
-          const int first = dim(first_tile + i, 0);
-          const RawVector<Stored, N> even =
-              load_dims<N>(rows[2 * key_tile], layout, value_load_bytes, own, first);
-          const RawVector<Stored, N> odd =
-              load_dims<N>(rows[2 * key_tile + 1], layout, value_load_bytes, own, first);
-          UNROLL
-          for (int j = 0; j < N; ++j) {
-            slice.at[i + j][key_tile] = Format::decode(even.at(j), odd.at(j));
-          }
+      for (int key = 0; key < kKeysPerQuad; ++key) {
+        if (chunk.first_tile + i < kTiles) {
+          load_dims<Vectors::kLength>(
+              chunk.elements, key * kChunkTiles + i, rows[key], value_dims(params),
+              value_load_bytes, first_dim + dim(0, lane.row), dim(chunk.first_tile + i, 0));
         }
       }
     }
   }
 
-  // Where neighbouring tokens are neighbours in memory, as in vLLM's V.
+  // Where neighbouring tokens are neighbours in memory, as in vLLM's V. A load takes KEYS of them.
+  template <int KEYS>
   METAL_FUNC void load_quads(
-      const constant AttentionParams& params,
-      thread Slice<Format>& slice,
-      int first_tile,
-      Lane lane) const thread {
-    typedef RawVector<Stored, kKeysPerQuad> Quad;
+      const constant AttentionParams& params, thread Chunk& chunk, Lane lane) const thread {
     UNROLL
-    for (int i = 0; i < Slice<Format>::kTiles; ++i) {
-      if (first_tile + i < kTiles) {
-        Quad quad;
-        quad.load(0, rows[0] + dim(first_tile + i, lane.row) * params.v.dim_stride, Quad::kBytes);
-        slice.at[i][0] = Format::decode(quad.at(0), quad.at(1));
-        slice.at[i][1] = Format::decode(quad.at(2), quad.at(3));
+    for (int i = 0; i < kChunkTiles; ++i) {
+      UNROLL
+      for (int key = 0; key < kKeysPerQuad; key += KEYS) {
+        if (chunk.first_tile + i < kTiles) {
+          const int64_t offset =
+              value_dims(params).offset(first_dim + dim(chunk.first_tile + i, lane.row));
+          chunk.elements.load(
+              i * kKeysPerQuad + key, rows[key] + offset, KEYS * int(sizeof(Stored)));
+        }
       }
     }
   }

@@ -59,6 +59,15 @@ METAL_FUNC half2 decode_integers(Element first, Element second, bool is_signed) 
   return as_type<half2>(bits) - half2(half(1152.0f), half(1152.0f));
 }
 
+template <typename T>
+struct IsHalf {
+  STATIC_CONST bool kValue = false;
+};
+template <>
+struct IsHalf<half> {
+  STATIC_CONST bool kValue = true;
+};
+
 // Makes one lane's share of a matrix of T.
 template <typename T>
 struct Pair {
@@ -69,6 +78,17 @@ struct Pair {
   // What meets 8-bit caches in a product. They all fit a half, and convert to it fastest.
   typedef half Partner;
   static METAL_FUNC half2 as_partner(half2 pair) { return pair; }
+
+  static METAL_FUNC vec<T, 2> from_codes(half2 pair) {
+    return IsHalf<T>::kValue ? as_type<vec<T, 2>>(pair)
+                             : rounded<T>(float2(float(pair.x), float(pair.y)));
+  }
+
+  static METAL_FUNC uint4 as_vector(const thread vec<T, 2>* pairs) {
+    return uint4{
+        as_type<uint>(pairs[0]), as_type<uint>(pairs[1]), as_type<uint>(pairs[2]),
+        as_type<uint>(pairs[3])};
+  }
 };
 
 template <>
@@ -79,7 +99,51 @@ struct Pair<float> {
 
   typedef float Partner;
   static METAL_FUNC float2 as_partner(half2 pair) { return float2(float(pair.x), float(pair.y)); }
+
+  static METAL_FUNC float2 from_codes(float2 pair) { return pair; }
+
+  static METAL_FUNC uint4 as_vector(const thread float2* pairs) {
+    return uint4{
+        as_type<uint>(pairs[0].x), as_type<uint>(pairs[0].y), as_type<uint>(pairs[1].x),
+        as_type<uint>(pairs[1].y)};
+  }
 };
+
+// The bits that are all set in an infinity or a NaN, for each element of a word.
+template <typename T>
+struct NonFinite;
+template <>
+struct NonFinite<float> {
+  STATIC_CONST uint kBits = 0x7f800000u;
+};
+template <>
+struct NonFinite<half> {
+  STATIC_CONST uint kBits = 0x7c007c00u;
+};
+template <>
+struct NonFinite<bfloat> {
+  STATIC_CONST uint kBits = 0x7f807f80u;
+};
+
+// Makes each infinity and NaN of `word` some finite number. Returns 0 only if it held none.
+template <typename Format>
+METAL_FUNC uint make_finite(thread uint& word) {
+  constexpr uint kBits = Format::kNonFiniteBits;
+  // Adding an element's lowest such bit carries into its sign only if all of them are set.
+  const uint signs = ((word & kBits) + (kBits & ~(kBits << 1))) & (kBits << 1) & ~kBits;
+  word ^= signs >> 1;
+  return signs;
+}
+
+template <typename Format, typename Stored, int N>
+METAL_FUNC uint make_finite(thread RawVector<Stored, N>& vector) {
+  uint found = 0;
+  UNROLL
+  for (int i = 0; i < RawVector<Stored, N>::kWords; ++i) {
+    found |= make_finite<Format>(vector.words[i]);
+  }
+  return found;
+}
 
 // A CacheFormat under queries of type T. Products take `Operand`s, and know nothing of scales.
 template <typename T, int FORMAT>
@@ -87,11 +151,17 @@ struct Format {
   typedef uchar Stored;
   typedef typename Pair<T>::Partner Operand;
   STATIC_CONST bool kHasScales = true;
+  STATIC_CONST uint kNonFiniteBits = FORMAT == kFp8 ? 0x7f7f7f7fu : 0u;
 
   static METAL_FUNC vec<Operand, 2> decode(Element first, Element second) {
     return Pair<T>::as_partner(
         FORMAT == kFp8 ? decode_fp8(first, second)
                        : decode_integers(first, second, FORMAT == kInt8));
+  }
+
+  // Every 8-bit code is exact in each of the three types.
+  static METAL_FUNC vec<T, 2> decode_as_query_type(Element first, Element second) {
+    return Pair<T>::from_codes(decode(first, second));
   }
 
   static METAL_FUNC vec<Operand, 2> as_operand(vec<T, 2> query, float factor) {
@@ -104,9 +174,14 @@ struct Format<T, kPlain> {
   typedef typename Bits<sizeof(T)>::type Stored;
   typedef T Operand;
   STATIC_CONST bool kHasScales = false;
+  STATIC_CONST uint kNonFiniteBits = NonFinite<T>::kBits;
 
   static METAL_FUNC vec<T, 2> decode(Element first, Element second) {
     return Pair<T>::from_bits(first, second);
+  }
+
+  static METAL_FUNC vec<T, 2> decode_as_query_type(Element first, Element second) {
+    return decode(first, second);
   }
 
   static METAL_FUNC vec<T, 2> as_operand(vec<T, 2> query, float) { return query; }

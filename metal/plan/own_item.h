@@ -51,10 +51,9 @@ struct SmallPlan {
     is_malformed = use_cu_seqlens && simd_any(!valid);
 
     const float batch_units = simd_sum(units);
-    const float per_unit = parts_per_unit(work, batch_units);
     int items = 0;
     FOR_OWN_SEQUENCES(i) {
-      const int parts = use_partitioning ? parts_of(demands[i], per_unit) : 1;
+      const int parts = use_partitioning ? even_parts_of(batch, work, demands[i], batch_units) : 1;
       plans[i] = plan_of(lane * sequences_per_lane + i, demands[i], parts);
       items += plans[i].items();
     }

@@ -25,13 +25,13 @@ struct Batch {
     return demand;
   }
 
-  METAL_FUNC SequencePlan plan(
-      const constant PlanParams& params,
-      int s,
-      float per_unit,
-      thread PartAssigner& assigner) const thread {
+  METAL_FUNC SequencePlan
+  plan(const constant PlanParams& params, int s, thread PartAssigner& assigner) const thread {
     const Demand own = demand(params, s);
-    return plan_of(s, own, assigner.take(params.work, own, parts_of(own, per_unit)));
+    return plan_of(
+        s, own,
+        assigner.take(
+            params.work, own, even_parts_of(params.batch, params.work, own, assigner.batch_units)));
   }
 };
 
@@ -42,13 +42,14 @@ template <int NUM_THREADS>
     const device int* context_lens [[buffer(1)]],
     const device int* cu_seqlens_q [[buffer(2), function_constant(use_cu_seqlens)]],
     const device int* requested_splits [[buffer(3), function_constant(use_requested_splits)]],
-    device WorkItem* items [[buffer(4)]],
+    device WorkItem* plan [[buffer(4)]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float shared_units[NUM_THREADS / kSimdSize];
   threadgroup int shared_counts[5][NUM_THREADS / kSimdSize];
 
   const constant WorkParams& work = params.work;
+  device WorkItem* items = plan + work.list_start;
   const int me = int(simdgroup * kSimdSize + lane);
   const Range own = sequences_of_thread<NUM_THREADS>(params.batch.num_sequences, me);
   const Batch batch = {
@@ -76,13 +77,12 @@ template <int NUM_THREADS>
     own_units += batch.demand(params, s).units();
   }
   const Sums<float> units = sum_over_threads<NUM_THREADS, float>(own_units, shared_units, me);
-  const float per_unit = parts_per_unit(work, units.all);
 
   int even_items = 0;
   NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     const Demand demand = batch.demand(params, s);
-    even_items += demand.row_tiles * parts_of(demand, per_unit);
+    even_items += demand.row_tiles * even_parts_of(params.batch, work, demand, units.all);
   }
   const PartAssigner start = {
       units.all, units.before,
@@ -94,10 +94,10 @@ template <int NUM_THREADS>
   PartAssigner assigner = start;
   NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
-    const SequencePlan plan = batch.plan(params, s, per_unit, assigner);
-    own_items += plan.items();
-    own_slots += plan.split_items();
-    own_merges += plan.merges();
+    const SequencePlan own_plan = batch.plan(params, s, assigner);
+    own_items += own_plan.items();
+    own_slots += own_plan.split_items();
+    own_merges += own_plan.merges();
   }
   Sums<int> listed = sum_over_threads<NUM_THREADS, int>(own_items, shared_counts[2], me);
   Sums<int> slots = sum_over_threads<NUM_THREADS, int>(own_slots, shared_counts[3], me);
@@ -107,17 +107,17 @@ template <int NUM_THREADS>
   assigner = start;
   NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
-    const SequencePlan plan = batch.plan(params, s, per_unit, assigner);
+    const SequencePlan own_plan = batch.plan(params, s, assigner);
     NO_UNROLL
-    for (int tile = 0; tile < plan.row_tiles; ++tile) {
+    for (int tile = 0; tile < own_plan.row_tiles; ++tile) {
       NO_UNROLL
-      for (int part = 0; part < plan.parts; ++part) {
-        items[listed.before++] = plan.item(work.tile_rows, tile, part, slots.before);
+      for (int part = 0; part < own_plan.parts; ++part) {
+        items[listed.before++] = own_plan.item(work.tile_rows, tile, part, slots.before);
       }
     }
-    plan.list_merges(work.tile_rows, slots.before, merge_list + merges.before);
-    slots.before += plan.split_items();
-    merges.before += plan.merges();
+    own_plan.list_merges(work.tile_rows, slots.before, merge_list + merges.before);
+    slots.before += own_plan.split_items();
+    merges.before += own_plan.merges();
   }
   clear_items(items, listed.all + me, work.max_items, NUM_THREADS);
   clear_items(merge_list, merges.all + me, work.max_merges, NUM_THREADS);

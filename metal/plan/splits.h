@@ -39,7 +39,9 @@ METAL_FUNC Demand demand_of(
       use_cu_seqlens ? min(ceil_div(work.tile_rows, batch.group), num_queries) : 1;
   const Range keys =
       visible_keys(sequence, Range{num_queries - tile_queries, num_queries}, false, batch.window);
-  const int row_tiles = ceil_div_by_power_of_two(num_queries * batch.group, work.tile_rows);
+  const int rows = num_queries * batch.group;
+  const bool is_taken = !use_cu_seqlens || (rows >= work.min_rows && rows <= work.max_rows);
+  const int row_tiles = is_taken ? ceil_div_by_power_of_two(rows, work.tile_rows) : 0;
   const int key_units = ceil_div_by_power_of_two(keys.end - keys.begin, work.keys_per_unit);
   return Demand{first_query, num_queries, row_tiles, key_units, min(key_units, work.max_splits)};
 }
@@ -49,10 +51,27 @@ METAL_FUNC float parts_per_unit(const constant WorkParams& work, float units) {
   return work.items_at_once > 0.0f ? work.items_at_once / max(units, 1.0f) : 1.0f;
 }
 
-// A part may be a tenth over the even size, so that a near-even batch still starts all at once.
-METAL_FUNC int parts_of(Demand demand, float per_unit) {
+// A part may be over the even size by the factor `slack`, where that saves one more.
+METAL_FUNC int parts_of(Demand demand, float per_unit, float slack) {
   const float parts = min(float(demand.key_units) * per_unit, 1e9f);
-  return max(min(int(max(ceil(parts * (1.0f / 1.1f)), floor(parts))), demand.most_parts), 1);
+  return max(min(int(max(ceil(parts * (1.0f / slack)), floor(parts))), demand.most_parts), 1);
+}
+
+// With these, a batch starts all at once if it is nearly even, or if it is even and then leaves
+// less than a fifth of the device idle.
+STATIC_CONST float kUnevenSlack = 1.1f;
+STATIC_CONST float kEvenSlack = 1.24f;
+
+// The parts of a sequence that need not wait for a core.
+METAL_FUNC int even_parts_of(
+    const constant BatchParams& batch,
+    const constant WorkParams& work,
+    Demand demand,
+    float batch_units) {
+  const float per_unit = parts_per_unit(work, batch_units);
+  const bool is_average = demand.units() * float(batch.num_sequences) == batch_units;
+  return is_average ? parts_of(demand, per_unit, kEvenSlack)
+                    : parts_of(demand, per_unit, kUnevenSlack);
 }
 
 // Takes sequences in the order of the batch, from any of them on.
@@ -66,7 +85,7 @@ struct PartAssigner {
     units_before += demand.units();
     even_items_before += demand.row_tiles * even_parts;
     const bool waits = float(even_items_before) > work.items_at_once;
-    return waits ? parts_of(demand, parts_per_unit(work, left)) : even_parts;
+    return waits ? parts_of(demand, parts_per_unit(work, left), kUnevenSlack) : even_parts;
   }
 };
 

@@ -47,16 +47,25 @@ row_tile(const constant TiledAttentionParams& params, WorkItem item, int kv_head
   return RowTile{item, kv_head, min(rows_left, params.work.tile_rows)};
 }
 
+// Whether the item's tile belongs to this piece of the call.
+METAL_FUNC bool is_in_piece(const constant TiledAttentionParams& params, WorkItem item) {
+  if (!use_query_range) {
+    return true;
+  }
+  const int query = item.first_query + item.first_row / params.attention.batch.group;
+  return query >= params.first_query && query < params.end_query;
+}
+
 // An item's part of `keys`. Parts meet at multiples of the step, so no step is in two of them.
-template <int PARTITION_SIZE>
+template <int PARTITION_SIZE, int STEP>
 METAL_FUNC Range keys_of_part(Range keys, int part, int parts) {
-  const int first_step = keys.begin / kKeysPerStep;
-  const int steps = max(ceil_div(keys.end, kKeysPerStep) - first_step, 0);
+  const int first_step = keys.begin / STEP;
+  const int steps = max(ceil_div(keys.end, STEP) - first_step, 0);
   const int steps_per_part =
-      PARTITION_SIZE > 0 ? PARTITION_SIZE / kKeysPerStep : int(uint(steps) / uint(parts));
+      PARTITION_SIZE > 0 ? PARTITION_SIZE / STEP : int(uint(steps) / uint(parts));
   const int longer_parts = PARTITION_SIZE > 0 ? 0 : steps - steps_per_part * parts;
   const int begin = first_step + part * steps_per_part + min(part, longer_parts);
   const int end = part == parts - 1 ? first_step + steps
                                     : begin + steps_per_part + (part < longer_parts ? 1 : 0);
-  return Range{max(begin * kKeysPerStep, keys.begin), min(end * kKeysPerStep, keys.end)};
+  return Range{max(begin * STEP, keys.begin), min(end * STEP, keys.end)};
 }

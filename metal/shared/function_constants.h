@@ -11,6 +11,7 @@ constant bool use_work_list [[function_constant(13)]];
 constant int part_groups [[function_constant(14)]]; // a power of two, up to a simdgroup's lanes
 constant bool use_lse [[function_constant(15)]];
 constant int sequences_per_lane [[function_constant(16)]]; // of a batch that plans itself
+constant bool use_query_range [[function_constant(17)]];   // the call is cut into pieces
 constant bool use_sinks [[function_constant(22)]];
 constant bool use_tree_mask [[function_constant(23)]];
 constant bool use_block_table [[function_constant(30)]];

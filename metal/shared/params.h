@@ -123,9 +123,6 @@ inline int merged_dims_per_simdgroup(int part_groups) {
   return kSimdSize / part_groups * kDimsPerLane;
 }
 
-// The reduce takes this many rows of a tile at once, and loops over any more.
-enum { kReduceRows = 16 };
-
 // The largest batch that kernels can plan for themselves.
 enum { kMaxUnlistedSequences = 128 };
 
@@ -140,12 +137,18 @@ struct WorkParams {
   int max_splits;
   float items_at_once;     // that the device runs, for each KV head; 0: split as far as allowed
   float min_tail_fraction; // the smallest of the last parts, relative to an even one
-  int padding;
+  // A ragged batch may take several launches, each for the sequences with so many rows.
+  int min_rows;
+  int max_rows;
+  int list_start; // where this launch's items begin in a plan that holds several lists
 };
 
 struct TiledAttentionParams {
   AttentionParams attention;
   WorkParams work;
+  // Of a call that is cut into pieces: this one takes the tiles that begin in these rows of q.
+  int first_query;
+  int end_query;
 };
 
 // Sums attention weights per key. Of `attention`, all that concerns values or sinks is unused.
@@ -153,8 +156,8 @@ struct ScoreParams {
   AttentionParams attention;
   int64_t lse_token_stride;
   int64_t lse_head_stride;
-  int width; // of the result: the capacity, unless the cache has no blocks
-  int padding;
+  int width;             // of the result: the capacity, unless the cache has no blocks
+  int first_threadgroup; // of a call that is cut into pieces: where this one's grid begins
 };
 
 struct PlanParams {

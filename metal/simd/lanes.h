@@ -1,8 +1,8 @@
 // Which keys and dims each lane of a simdgroup holds.
 //
-// Attention runs transposed, as scores = K Q' and out = V' weights, so a column is a query row in
-// both products and no matrix changes lanes between them. A sum does not depend on the order of
-// its terms, so keys and dims are dealt to lanes in the order that makes their loads widest.
+// Streamed attention runs transposed, as scores = K Q' and out = V' weights, so a column is a query
+// row in both products and no matrix changes lanes between them. A sum does not depend on the order
+// of its terms, so keys and dims are dealt to lanes in the order that makes their loads widest.
 
 #pragma once
 
@@ -15,6 +15,27 @@ STATIC_CONST int kTileSize = 8;
 struct Lane {
   int row;
   int pair;
+};
+
+template <int ROWS, int COLUMNS>
+struct Matrices {
+  float2 at[ROWS][COLUMNS];
+
+  METAL_FUNC void clear() thread {
+    UNROLL
+    for (int i = 0; i < ROWS; ++i) {
+      UNROLL
+      for (int j = 0; j < COLUMNS; ++j) {
+        at[i][j] = float2(0.0f, 0.0f);
+      }
+    }
+  }
+};
+
+// A 16 x 16 matrix that is ready to be the right operand of products, by row and column of 8.
+template <typename T>
+struct RightOperands {
+  vec<T, 2> at[2][2];
 };
 
 METAL_FUNC Lane lane_at(int i) {
@@ -42,9 +63,9 @@ METAL_FUNC float2 by_column(float x, Lane lane) {
 }
 
 METAL_FUNC float column_max(float x) {
-  x = max(x, simd_shuffle_xor(x, ushort(2)));
-  x = max(x, simd_shuffle_xor(x, ushort(4)));
-  return max(x, simd_shuffle_xor(x, ushort(16)));
+  x = precise::max(x, simd_shuffle_xor(x, ushort(2)));
+  x = precise::max(x, simd_shuffle_xor(x, ushort(4)));
+  return precise::max(x, simd_shuffle_xor(x, ushort(16)));
 }
 
 METAL_FUNC float column_sum(float x) {
@@ -55,8 +76,8 @@ METAL_FUNC float column_sum(float x) {
 
 // Of one number from each lane of a row.
 METAL_FUNC float row_max(float x) {
-  x = max(x, simd_shuffle_xor(x, ushort(1)));
-  return max(x, simd_shuffle_xor(x, ushort(8)));
+  x = precise::max(x, simd_shuffle_xor(x, ushort(1)));
+  return precise::max(x, simd_shuffle_xor(x, ushort(8)));
 }
 
 METAL_FUNC float row_sum(float x) {

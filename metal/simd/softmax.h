@@ -1,4 +1,7 @@
 // The running state of a softmax, in base 2, and how states merge.
+//
+// A Mac compiles plain and `fast` float functions without regard for infinity and NaN. Masked
+// scores are -inf, so all that may meet one is `precise`.
 
 #pragma once
 
@@ -6,6 +9,10 @@
 
 // Finite, so that the difference of two empty states' references is no NaN.
 STATIC_CONST float kNoScore = -FLT_MAX;
+
+// Weights are kept 2 to this below 1, so that a sum of large values overflows no sooner than
+// their mean does.
+STATIC_CONST int kHeadroomBits = 20;
 
 // Stands for the weights exp2(score - reference), of which `sum` is the total. An output that
 // goes with it is the sum of those weights times the values.
@@ -18,33 +25,36 @@ METAL_FUNC Softmax empty_softmax() {
   return Softmax{kNoScore, 0.0f};
 }
 
-// The state of one natural-log score: a sink, or the lse of a normalised output.
-METAL_FUNC Softmax softmax_of(float logit) {
-  const float score = logit * M_LOG2E_F;
-  return score == -INFINITY ? empty_softmax() : Softmax{score, isnan(score) ? NAN : 1.0f};
-}
-
 METAL_FUNC float weight_of(float score, Softmax state) {
-  return fast::exp2(score - state.reference);
+  return precise::exp2(score - state.reference);
 }
 
 // The same weights, against a reference that is at least `reference`.
 METAL_FUNC Softmax raised(Softmax state, float reference) {
-  const float highest = max(state.reference, reference);
-  return Softmax{highest, state.sum * fast::exp2(state.reference - highest)};
+  const float highest = precise::max(state.reference, reference);
+  return Softmax{highest, state.sum * precise::exp2(state.reference - highest)};
 }
 
-METAL_FUNC Softmax merge(Softmax a, Softmax b) {
-  Softmax both = raised(a, b.reference);
-  both.sum += b.sum * weight_of(b.reference, both);
-  return both;
-}
+// The end of a row's softmax.
+struct Normaliser {
+  float factor; // turns the state's output into the attention result
+  float lse;
+};
 
-// What turns the state's output into the attention result.
-METAL_FUNC float normaliser(Softmax state) {
-  return state.sum == 0.0f ? 0.0f : 1.0f / state.sum;
-}
-
-METAL_FUNC float log_sum_exp(Softmax state) {
-  return state.sum == 0.0f ? -INFINITY : state.reference * M_LN2_F + precise::log(state.sum);
+// `sink` is a natural-log score that has no value; -inf for none.
+METAL_FUNC Normaliser normaliser(Softmax state, float sink) {
+  if (sink != -INFINITY) {
+    // A sink near the largest float overflows in base 2, so a leading one stays as it is.
+    const float lead = sink * M_LOG2E_F - state.reference;
+    if (lead > 0.0f || state.sum == 0.0f) {
+      const float keys_weight = state.sum == 0.0f ? 0.0f : precise::exp2(-lead);
+      const float sum = state.sum * keys_weight + 1.0f;
+      return Normaliser{keys_weight / sum, sink + precise::log(sum)};
+    }
+    state.sum += precise::exp2(lead);
+  }
+  if (state.sum == 0.0f) {
+    return Normaliser{0.0f, -INFINITY};
+  }
+  return Normaliser{1.0f / state.sum, state.reference * M_LN2_F + precise::log(state.sum)};
 }

@@ -26,6 +26,46 @@ METAL_FUNC uint pair_of_bytes(Element first, Element second, uint flip, uint upp
          ((flip | (upper << 8)) * 0x10001u);
 }
 
+template <typename T>
+METAL_FUNC vec<T, 2> rounded(float2 pair) {
+  return vec<T, 2>(T(pair.x), T(pair.y));
+}
+
+// A lane's place in the order in which neighbours should copy neighbouring bytes.
+METAL_FUNC int copy_order(int lane_index) {
+  return lane_index;
+}
+
+// Copies sixteen or four bytes into threadgroup memory. Other GPUs do it in the background, so the
+// thread must close a group of copies and wait for it before it uses them.
+template <typename Word>
+METAL_FUNC void start_copy(threadgroup Word* target, const device Word* source) {
+  *target = *source;
+}
+
+METAL_FUNC void close_copy_group() {}
+
+// Until at most the latest PENDING groups are unfinished.
+template <int PENDING>
+METAL_FUNC void wait_for_copies() {}
+
+// Loads the 16 x 16 matrix at `corner`, or its transpose, from rows that lie `pitch` apart.
+template <typename T, bool TRANSPOSED>
+METAL_FUNC RightOperands<T> load_right_operands(const threadgroup T* corner, int pitch, Lane) {
+  RightOperands<T> operands;
+  UNROLL
+  for (int i = 0; i < 2; ++i) {
+    UNROLL
+    for (int j = 0; j < 2; ++j) {
+      const int offset = kTileSize * (TRANSPOSED ? j * pitch + i : i * pitch + j);
+      simdgroup_matrix<T, 8, 8> matrix;
+      simdgroup_load(matrix, corner + offset, ulong(pitch), ulong2(0, 0), TRANSPOSED);
+      operands.at[i][j] = reinterpret_cast<thread vec<T, 2>&>(matrix.thread_elements());
+    }
+  }
+  return operands;
+}
+
 // Readies a matrix to be the right operand of products. Apple GPUs take it as it is.
 template <typename T>
 METAL_FUNC vec<T, 2> as_right_operand(vec<T, 2> matrix) {
@@ -49,6 +89,13 @@ METAL_FUNC float2 multiply_add_8x8(vec<T, 2> left, vec<T, 2> right, float2 sum) 
   reinterpret_cast<thread float2&>(c.thread_elements()) = sum;
   simdgroup_multiply_accumulate(d, a, b, c);
   return reinterpret_cast<thread float2&>(d.thread_elements());
+}
+
+// sum += left0 right0 + left1 right1
+template <typename T>
+METAL_FUNC void multiply_add(
+    thread float2& sum, vec<T, 2> left0, vec<T, 2> left1, vec<T, 2> right0, vec<T, 2> right1) {
+  sum = multiply_add_8x8<T>(left1, right1, multiply_add_8x8<T>(left0, right0, sum));
 }
 
 // [sum0]    [left00 left01] [right0]

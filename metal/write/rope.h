@@ -29,7 +29,8 @@ METAL_FUNC float rope_angle(
   if (use_rope_freqs) {
     // An infinite period means no rotation.
     const float period = freqs[int64_t(pair) * rope.freqs_stride];
-    revolutions = abs(period) == INFINITY ? Wide{0.0f, 0.0f} : divide_wide(revolutions, period);
+    revolutions = period == INFINITY || period == -INFINITY ? Wide{0.0f, 0.0f}
+                                                            : divide_wide(revolutions, period);
   } else {
     Wide power = Wide{rope.ratio_high, rope.ratio_low};
     for (int bits = pair; bits > 0; bits /= 2) {

@@ -32,6 +32,9 @@ Cubin compile_cuda(const Kernel& kernel, uint32_t slots_by_value, int architectu
     source += "#define MSL_LAUNCH_BOUNDS(threads) __launch_bounds__(threads, " +
               std::to_string(kernel.resident) + ")\n";
   }
+  if (kernel.staged_bytes > 0) {
+    source += "#define THREADGROUP_BYTES " + std::to_string(kernel.staged_bytes) + "\n";
+  }
   if (kernel.reads_once) {
     source += "#define READS_ONCE\n";
   }

@@ -84,7 +84,7 @@ class CudaLauncher final : public Launcher {
     encoder.add_kernel_node_raw(
         function_for(launch.kernel, by_value, stream),
         dim3(launch.grid[0], launch.grid[1], launch.grid[2]), dim3(launch.kernel.threads),
-        /*cluster_dim=*/{}, /*smem_bytes=*/0, arguments);
+        /*cluster_dim=*/{}, launch.kernel.staged_bytes, arguments);
   }
 
   void allocate(mx::array& array, mx::Stream stream) override {
@@ -139,6 +139,10 @@ class CudaLauncher final : public Launcher {
     check(cuModuleLoadData(&module, cubin.image.data()));
     CUfunction function = nullptr;
     check(cuModuleGetFunction(&function, module, cubin.entry.c_str()));
+    if (kernel.staged_bytes > 0) {
+      check(cuFuncSetAttribute(
+          function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.staged_bytes));
+    }
     return function;
   }
 

@@ -24,6 +24,17 @@
     name = reinterpret_cast<decltype(&*name)>(name##_bits); \
   }
 
+// A kernel's only threadgroup variable. Past 48 KiB CUDA takes none of a fixed size, so then the
+// launcher provides the memory.
+#ifdef THREADGROUP_BYTES
+#define MSL_SOLE_THREADGROUP(name, ...)                    \
+  static_assert(sizeof(__VA_ARGS__) <= THREADGROUP_BYTES); \
+  extern __shared__ uint4 msl_threadgroup_memory[];        \
+  __VA_ARGS__& name = *reinterpret_cast<__VA_ARGS__*>(msl_threadgroup_memory);
+#else
+#define MSL_SOLE_THREADGROUP(name, ...) __shared__ __VA_ARGS__ name;
+#endif
+
 // The launcher asks NVRTC for the instantiation by name.
 #define instantiate_kernel(...)
 
@@ -141,14 +152,14 @@ METAL_FUNC vec<float, 2> operator*(vec<float, 2> a, vec<float, 2> b) {
 HALF2_OPERATOR(-, "sub.f16x2")
 HALF2_OPERATOR(*, "mul.f16x2")
 
-namespace fast {
+namespace precise {
 METAL_FUNC float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-} // namespace fast
-
-namespace precise {
+METAL_FUNC float max(float a, float b) {
+  return fmaxf(a, b);
+}
 METAL_FUNC float cos(float x) {
   return cosf(x);
 }
@@ -162,6 +173,8 @@ METAL_FUNC float tanh(float x) {
   return tanhf(x);
 }
 } // namespace precise
+
+namespace fast = precise;
 
 METAL_FUNC uint ctz(uint x) {
   return __ffs(x) - 1;

@@ -20,7 +20,7 @@ namespace mlx_paged::simulator {
 namespace {
 
 // Few enough that short contexts are split too.
-constexpr int kCores = 10;
+constexpr int kUsualCores = 10;
 
 int max_threads() {
   return std::min(
@@ -91,7 +91,11 @@ std::string describe(const Fault& fault, const Library& library) {
 
 class SimulatorLauncher final : public gpu::Launcher {
  public:
-  gpu::DeviceInfo device_info(mx::Stream) override { return {gpu::Vendor::apple, kCores}; }
+  gpu::DeviceInfo device_info(mx::Stream) override {
+    return {
+        gpu::Vendor::apple,
+        environment::positive_integer("MLX_PAGED_SIMULATE_CORES").value_or(kUsualCores)};
+  }
 
   // The limit does not depend on the code, so compiling can wait for a launch.
   int thread_limit(const gpu::Kernel&, mx::Stream) override { return max_threads(); }

@@ -159,6 +159,9 @@ class _Target(Protocol):
 
     def threadgroup_variable(self, type: str, name: str, extents: str) -> str: ...
 
+    def sole_threadgroup_struct(self, type: str, name: str) -> str:
+        """A threadgroup variable that is no array, and its kernel's only one."""
+
     def function_constant(self, type: str, name: str, index: int) -> str: ...
 
     def derived_constant(self, type: str, name: str, value: str) -> str:
@@ -192,6 +195,9 @@ class _Cuda:
     def threadgroup_variable(self, type: str, name: str, extents: str) -> str:
         return f"__shared__ {type} {name}{extents};"
 
+    def sole_threadgroup_struct(self, type: str, name: str) -> str:
+        return f"MSL_SOLE_THREADGROUP({name}, {type})"
+
     def function_constant(self, type: str, name: str, index: int) -> str:
         return self.derived_constant(type, name, f"FUNCTION_CONSTANT_{index}")
 
@@ -216,6 +222,9 @@ class _Clang:
 
     def threadgroup_variable(self, type: str, name: str, extents: str) -> str:
         return f"__MSL_THREADGROUP({name}, {type}{extents})"
+
+    def sole_threadgroup_struct(self, type: str, name: str) -> str:
+        return self.threadgroup_variable(type, name, "")
 
     def function_constant(self, type: str, name: str, index: int) -> str:
         return f"__MSL_FUNCTION_CONSTANT({name}, {index}, {type})"
@@ -247,8 +256,12 @@ def _translate(source: str, target: _Target) -> str:
 def _edits(code: str, target: _Target) -> Iterator[_Edit]:
     for kernel in find_kernels(code):
         yield _Edit(kernel.start, kernel.body.start, target.signature(kernel))
-        for m in _THREADGROUP_VARIABLE.finditer(code, kernel.body.start, kernel.body.stop):
-            text = target.threadgroup_variable(m["type"], m["name"], m["extents"])
+        variables = [*_THREADGROUP_VARIABLE.finditer(code, kernel.body.start, kernel.body.stop)]
+        for m in variables:
+            if len(variables) == 1 and not m["extents"]:
+                text = target.sole_threadgroup_struct(m["type"], m["name"])
+            else:
+                text = target.threadgroup_variable(m["type"], m["name"], m["extents"])
             yield _Edit(*m.span("declaration"), text)
 
     specialised: set[str] = set()

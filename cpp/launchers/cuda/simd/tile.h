@@ -58,6 +58,98 @@ METAL_FUNC half2 decode_fp8(Element first, Element second) {
 }
 #endif
 
+template <typename T>
+constexpr bool kIsHalf = false;
+template <>
+constexpr bool kIsHalf<half> = true;
+
+template <typename T>
+METAL_FUNC vec<T, 2> rounded(float2 pair) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return pair;
+  } else {
+    uint bits;
+    if constexpr (kIsHalf<T>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair.y), "f"(pair.x));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair.y), "f"(pair.x));
+    }
+    return as_type<vec<T, 2>>(bits);
+  }
+}
+
+METAL_FUNC int copy_order(int) {
+  return threadIdx.x % 32;
+}
+
+METAL_FUNC uint shared_address(const void* pointer) {
+  return uint(__cvta_generic_to_shared(pointer));
+}
+
+METAL_FUNC void start_copy(uint4* target, const uint4* source) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(target)),
+               "l"(source)
+               : "memory");
+}
+
+METAL_FUNC void start_copy(float* target, const float* source) {
+  // An array of one or two scales may have travelled by value, and is then in no global memory.
+  if constexpr (SLOTS_BY_VALUE != 0) {
+    if (!__isGlobal(source)) {
+      *target = *source;
+      return;
+    }
+  }
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+
+METAL_FUNC void close_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int PENDING>
+METAL_FUNC void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+#define LOAD_MATRICES(modifier, words, address)                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])               \
+               : "r"(address)                                                                 \
+               : "memory")
+
+template <typename T, bool TRANSPOSED>
+METAL_FUNC RightOperands<T> load_right_operands(const T* corner, int pitch, Lane lane) {
+  RightOperands<T> operands;
+  if constexpr (sizeof(T) == sizeof(float)) {
+    const int down = TRANSPOSED ? 1 : pitch;
+    const int across = TRANSPOSED ? pitch : 1;
+    UNROLL
+    for (int n = 0; n < 4; ++n) {
+      const T* own = corner + (n % 2 * 8 + 2 * lane.pair) * down + (n / 2 * 8 + lane.row) * across;
+      operands.at[n % 2][n / 2] = vec<T, 2>(own[0], own[down]);
+    }
+  } else {
+    // Each run of eight hardware lanes names the rows of one matrix.
+    const int i = threadIdx.x & 8;
+    const int j = (threadIdx.x & 16) / 2;
+    const int row = threadIdx.x % 8 + (TRANSPOSED ? j : i);
+    const uint address = shared_address(corner) + (row * pitch + (TRANSPOSED ? i : j)) * sizeof(T);
+    uint words[4];
+    if constexpr (TRANSPOSED) {
+      LOAD_MATRICES("", words, address);
+    } else {
+      LOAD_MATRICES(".trans", words, address);
+    }
+    UNROLL
+    for (int n = 0; n < 4; ++n) {
+      operands.at[n % 2][n / 2] = as_type<vec<T, 2>>(words[n]);
+    }
+  }
+  return operands;
+}
+
 METAL_FUNC uint transpose_halves(uint pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
@@ -110,18 +202,21 @@ METAL_FUNC void multiply_add_tf32(
       right.y);
 }
 
-// Three products of 11-bit halves come within 2^-20 of the float32 one.
-METAL_FUNC void multiply_add_float(
-    float2& sum0, float2& sum1, float2 left0, float2 left1, float2 right) {
-  multiply_add_tf32(sum0, sum1, trailing_tf32(left0), trailing_tf32(left1), leading_tf32(right));
-  multiply_add_tf32(sum0, sum1, leading_tf32(left0), leading_tf32(left1), trailing_tf32(right));
-  multiply_add_tf32(sum0, sum1, leading_tf32(left0), leading_tf32(left1), leading_tf32(right));
+METAL_FUNC float2 saturated(float2 pair) {
+  return float2(fminf(fmaxf(pair.x, -FLT_MAX), FLT_MAX), fminf(fmaxf(pair.y, -FLT_MAX), FLT_MAX));
 }
 
-template <typename T>
-constexpr bool kIsHalf = false;
-template <>
-constexpr bool kIsHalf<half> = true;
+// Three products of 11-bit halves come within 2^-20 of the float32 one. Only the leading one may
+// meet an infinity: the others would turn it into NaN.
+METAL_FUNC void multiply_add_float(
+    float2& sum0, float2& sum1, float2 left0, float2 left1, float2 right) {
+  const float2 a0 = saturated(left0);
+  const float2 a1 = saturated(left1);
+  const float2 b = saturated(right);
+  multiply_add_tf32(sum0, sum1, trailing_tf32(a0), trailing_tf32(a1), leading_tf32(b));
+  multiply_add_tf32(sum0, sum1, leading_tf32(a0), leading_tf32(a1), trailing_tf32(b));
+  multiply_add_tf32(sum0, sum1, leading_tf32(left0), leading_tf32(left1), leading_tf32(right));
+}
 
 template <typename T>
 METAL_FUNC void multiply_add(
@@ -148,4 +243,12 @@ METAL_FUNC void multiply_add(
     MMA("m16n8k16.row.col.f32.bf16.bf16.f32", sum0, sum1, left00, left10, left01, left11, right0,
         right1);
   }
+}
+
+// Tensor cores take 16 rows, so half of this product is idle.
+template <typename T>
+METAL_FUNC void multiply_add(
+    float2& sum, vec<T, 2> left0, vec<T, 2> left1, vec<T, 2> right0, vec<T, 2> right1) {
+  float2 unused = 0.0f;
+  multiply_add<T>(sum, unused, left0, left1, left0, left1, right0, right1);
 }

@@ -4,28 +4,29 @@
 
 #pragma once
 
+#include "attention/online_row.h"
 #include "kv/cache_tiles.h"
-#include "shared/quantise.h"
 
-// floor(log2(|x|)), kept where 2 to it and to its negative are far from float's limits.
-METAL_FUNC int exponent_of(float x) {
-  return min(max(int(magnitude_bits(x) >> 23) - 127, -100), 100);
+// Whether loads run ahead of the products that need them. That keeps more of them in flight, but
+// takes more registers than an Apple GPU has.
+constant bool use_early_loads [[function_constant(47)]];
+
+// Keeps a compiler from starting the loads below before the products above.
+METAL_FUNC void hold_back_loads() {
+  if (!use_early_loads) {
+    simdgroup_barrier(mem_flags::mem_none);
+  }
 }
 
 METAL_FUNC float power_of_two(int exponent) {
   return as_type<float>(uint(exponent + 127) << 23);
 }
 
-// Scores or weights, by row tile and key tile.
-template <int ROW_TILES>
-struct StepMatrices {
-  float2 at[ROW_TILES][2];
-};
-
 template <typename T, typename CacheFormat, int HEAD_SIZE, int VALUE_SIZE, int ROW_TILES>
 struct MatrixProducts {
   typedef CacheFormat Format;
   typedef typename Format::Operand Operand;
+  typedef Operand Weight;
   typedef KeyTiles<Format, HEAD_SIZE> Keys;
   typedef ValueTiles<Format, VALUE_SIZE> Values;
   typedef typename Keys::template QueryRows<T> QueryRows;
@@ -34,7 +35,7 @@ struct MatrixProducts {
   // Products take dim tiles in pairs.
   STATIC_CONST int kKeyTiles = Keys::kPairedTiles;
   STATIC_CONST int kValueTiles = (VALUE_SIZE / kTileSize + 1) / 2 * 2;
-  STATIC_CONST int kSliceTiles = Slice<Format>::kTiles;
+  STATIC_CONST int kChunkTiles = Keys::kChunkTiles;
 
   struct Weights {
     vec<Operand, 2> at[ROW_TILES][2];
@@ -55,8 +56,9 @@ struct MatrixProducts {
       int t,
       const device T* upper,
       const device T* lower,
+      int first_dim,
       Lane lane) thread {
-    const QueryRows loaded = Keys::load_queries(params, upper, lower, lane);
+    const QueryRows loaded = Keys::load_queries(params, upper, lower, first_dim, lane);
     const int exponent = Format::kHasScales ? excess_exponent(loaded) : 0;
     UNROLL
     for (int i = 0; i < kKeyTiles; ++i) {
@@ -70,25 +72,22 @@ struct MatrixProducts {
     return Format::kHasScales ? by_column(power_of_two(exponent), lane) : float2(1.0f, 1.0f);
   }
 
-  METAL_FUNC StepMatrices<ROW_TILES> multiply_keys(
+  METAL_FUNC Matrices<ROW_TILES, 2> multiply_keys(
       const constant AttentionParams& params, const thread Keys& keys, Lane lane) const thread {
-    StepMatrices<ROW_TILES> products;
+    Matrices<ROW_TILES, 2> products;
+    products.clear();
     UNROLL
-    for (int t = 0; t < ROW_TILES; ++t) {
-      products.at[t][0] = float2(0.0f, 0.0f);
-      products.at[t][1] = float2(0.0f, 0.0f);
-    }
-    UNROLL
-    for (int first = 0; first < kKeyTiles; first += kSliceTiles) {
-      const Slice<Format> k = keys.load(params, first, lane);
+    for (int first = 0; first < kKeyTiles; first += kChunkTiles) {
+      hold_back_loads();
+      const typename Keys::template Chunk<Format> k = keys.load(params, first, lane);
       UNROLL
-      for (int i = 0; i < kSliceTiles; i += 2) {
+      for (int i = 0; i < kChunkTiles; i += 2) {
         UNROLL
         for (int t = 0; t < ROW_TILES; ++t) {
           if (first + i < kKeyTiles) {
             multiply_add<Operand>(
-                products.at[t][0], products.at[t][1], k.at[i][0], k.at[i + 1][0], k.at[i][1],
-                k.at[i + 1][1], queries[t][first + i], queries[t][first + i + 1]);
+                products.at[t][0], products.at[t][1], k.at(i, 0), k.at(i + 1, 0), k.at(i, 1),
+                k.at(i + 1, 1), queries[t][first + i], queries[t][first + i + 1]);
           }
         }
       }
@@ -103,32 +102,36 @@ struct MatrixProducts {
     }
   }
 
-  static METAL_FUNC Weights as_weights(const thread StepMatrices<ROW_TILES>& exact, Lane) {
+  static METAL_FUNC Weights as_weights(const thread Matrices<ROW_TILES, 2>& exact, Lane) {
     Weights weights;
     UNROLL
     for (int t = 0; t < ROW_TILES; ++t) {
       UNROLL
       for (int key_tile = 0; key_tile < 2; ++key_tile) {
-        const float2 pair = exact.at[t][key_tile];
         weights.at[t][key_tile] =
-            as_right_operand<Operand>(vec<Operand, 2>(Operand(pair.x), Operand(pair.y)));
+            as_right_operand<Operand>(rounded<Operand>(exact.at[t][key_tile]));
       }
     }
     return weights;
   }
 
-  METAL_FUNC void add_values(Slice<Format> v, int first, const thread Weights& weights) thread {
+  METAL_FUNC void add_values(
+      const thread typename Values::Chunk& v, int first, const thread Weights& weights) thread {
     UNROLL
-    for (int i = 0; i < kSliceTiles; i += 2) {
+    for (int i = 0; i < kChunkTiles; i += 2) {
       UNROLL
       for (int t = 0; t < ROW_TILES; ++t) {
         if (first + i < kValueTiles) {
           multiply_add<Operand>(
-              outputs[t][first + i], outputs[t][first + i + 1], v.at[i][0], v.at[i][1],
-              v.at[i + 1][0], v.at[i + 1][1], weights.at[t][0], weights.at[t][1]);
+              outputs[t][first + i], outputs[t][first + i + 1], v.at(i, 0), v.at(i, 1),
+              v.at(i + 1, 0), v.at(i + 1, 1), weights.at[t][0], weights.at[t][1]);
         }
       }
     }
+  }
+
+  METAL_FUNC void add_to_output(int t, int dim_tile, float2 terms) thread {
+    outputs[t][dim_tile] = outputs[t][dim_tile] + terms;
   }
 
   // A matrix whose rows are dims.
@@ -140,7 +143,10 @@ struct MatrixProducts {
     float largest = 0.0f;
     UNROLL
     for (int i = 0; i < kKeyTiles; ++i) {
-      largest = max(largest, max(abs(float(loaded.at[i][0].x)), abs(float(loaded.at[i][0].y))));
+      UNROLL
+      for (int c = 0; c < 2; ++c) {
+        largest = precise::max(largest, as_type<float>(magnitude_bits(float(loaded.at[i][0][c]))));
+      }
     }
     // Below 2^7, so that even its product with the largest fp8 fits a half.
     constexpr int kQueryExponent = 6;

@@ -2,31 +2,36 @@
 
 #pragma once
 
-#include "attention/accumulator.h"
-#include "shared/scratch.h"
+#include "attention/head_slices.h"
+#include "attention/streamed/accumulator.h"
 
-// How a threadgroup's simdgroups share a tile. They take different rows while there are any, and
-// those that are left over form a team with another, whose members take turns on the keys.
+// How a threadgroup's simdgroups divide a tile. They take different slices of the head, then
+// different rows while there are any. Those that are left over form a team with another, whose
+// members take different keys.
 struct Team {
+  int slice;
   int first_row;
   int first_simdgroup;
   int size;
   int member;
 };
 
-template <int SIMDGROUPS, int ROWS>
+template <int SIMDGROUPS, int SLICES, int ROWS>
 METAL_FUNC Team team_of(int simdgroup, int tile_rows) {
+  constexpr int kPerSlice = SIMDGROUPS / SLICES;
   int teams = 1;
-  int size = SIMDGROUPS;
+  int size = kPerSlice;
   UNROLL
-  for (int halved = SIMDGROUPS; halved > 1; halved /= 2) {
+  for (int halved = kPerSlice; halved > 1; halved /= 2) {
     if (teams * ROWS < tile_rows) {
       teams *= 2;
       size = halved / 2;
     }
   }
+  const int slice = SLICES > 1 ? simdgroup / kPerSlice : 0;
   const int member = simdgroup & (size - 1);
-  return Team{(simdgroup - member) * teams / SIMDGROUPS * ROWS, simdgroup - member, size, member};
+  const int first_row = (simdgroup - slice * kPerSlice - member) * teams / kPerSlice * ROWS;
+  return Team{slice, first_row, simdgroup - member, size, member};
 }
 
 // Outputs pass through the exchange this many dim tiles at a time.
@@ -34,31 +39,31 @@ STATIC_CONST int kExchangedTiles = 8;
 STATIC_CONST int kExchangedDims = kExchangedTiles * kTileSize;
 
 // Its size depends on neither the head size nor the context.
-template <int SIMDGROUPS, int ROW_TILES>
+template <int SIMDGROUPS, int SLICES, int ROW_TILES>
 struct Exchange {
+  union Buffer {
+    // During the loop. Steps alternate between two, so that each needs only one barrier.
+    PartialScores<SLICES, ROW_TILES, 2> scores[2][SIMDGROUPS / SLICES];
+    // After it. The rows are padded against bank conflicts.
+    float outputs[SIMDGROUPS][kTileSize][kExchangedDims + 1];
+  };
+
+  Buffer buffer;
   int poisoned[SIMDGROUPS];
   float references[SIMDGROUPS][ROW_TILES * kTileSize];
   float sums[SIMDGROUPS][ROW_TILES * kTileSize];
-  float outputs[SIMDGROUPS][kTileSize][kExchangedDims + 1]; // padded against bank conflicts
-};
-
-// A tile in one part writes `out` and `lse`; a split one writes the scratch, for the reduce.
-template <typename T>
-struct Destination {
-  device T* out;
-  device float* lse;
-  device float* scratch;
-  const device float* sinks;
 };
 
 // `Own` is an Accumulator. All threads of the threadgroup call `store`.
-template <typename T, typename Own, int SIMDGROUPS, int ROW_TILES>
+template <typename T, typename Own, int SIMDGROUPS, int SLICES, int ROW_TILES>
 struct ResultWriter {
   // A row's outputs are brought to units of 2 to `reference`, and then multiplied by `factor`.
   struct Finish {
     float reference;
     float factor;
   };
+
+  STATIC_CONST int kSliceDims = Own::Values::kTiles * kTileSize;
 
   RowTile tile;
   Team team;
@@ -69,7 +74,7 @@ struct ResultWriter {
       const constant TiledAttentionParams& params,
       const thread Own& own,
       bool poisoned,
-      threadgroup Exchange<SIMDGROUPS, ROW_TILES>& exchange) const thread {
+      threadgroup Exchange<SIMDGROUPS, SLICES, ROW_TILES>& exchange) const thread {
     poisoned = share_states(own, poisoned, exchange);
     UNROLL
     for (int t = 0; t < ROW_TILES; ++t) {
@@ -78,8 +83,8 @@ struct ResultWriter {
       const float2 references = by_column(finish.reference, lane);
       const float2 factors = by_column(finish.factor, lane) *
                              float2(
-                                 fast::exp2(Own::output_reference(own.rows[t][0]) - references.x),
-                                 fast::exp2(Own::output_reference(own.rows[t][1]) - references.y));
+                                 precise::exp2(own.rows[t][0].output_reference() - references.x),
+                                 precise::exp2(own.rows[t][1].output_reference() - references.y));
       UNROLL
       for (int first = 0; first < Own::Values::kTiles; first += kExchangedTiles) {
         if (t > 0 || first > 0) {
@@ -94,13 +99,11 @@ struct ResultWriter {
 
   METAL_FUNC int simdgroup() const thread { return team.first_simdgroup + team.member; }
 
-  METAL_FUNC bool is_split() const thread { return use_partitioning && tile.item.parts > 1; }
-
   // Returns whether any simdgroup is poisoned.
   METAL_FUNC bool share_states(
       const thread Own& own,
       bool poisoned,
-      threadgroup Exchange<SIMDGROUPS, ROW_TILES>& exchange) const thread {
+      threadgroup Exchange<SIMDGROUPS, SLICES, ROW_TILES>& exchange) const thread {
     const Lane lane = lane_at(lane_index);
     UNROLL
     for (int t = 0; t < ROW_TILES; ++t) {
@@ -131,8 +134,7 @@ struct ResultWriter {
       const constant TiledAttentionParams& params,
       int team_row,
       bool poisoned,
-      const threadgroup Exchange<SIMDGROUPS, ROW_TILES>& exchange) const thread {
-    const constant BatchParams& batch = params.attention.batch;
+      const threadgroup Exchange<SIMDGROUPS, SLICES, ROW_TILES>& exchange) const thread {
     const int row = team.first_row + team_row;
     Softmax states[SIMDGROUPS];
     Softmax all = Softmax{kNoScore, poisoned ? NAN : 0.0f};
@@ -140,7 +142,7 @@ struct ResultWriter {
     for (int member = 0; member < SIMDGROUPS; ++member) {
       const int i = team.first_simdgroup + min(member, team.size - 1);
       states[member] = Softmax{exchange.references[i][team_row], exchange.sums[i][team_row]};
-      all.reference = max(all.reference, states[member].reference);
+      all.reference = precise::max(all.reference, states[member].reference);
     }
     UNROLL
     for (int member = 0; member < SIMDGROUPS; ++member) {
@@ -148,22 +150,9 @@ struct ResultWriter {
       all.sum += member < team.size ? sum : 0.0f;
     }
 
-    const bool stores = team.member == 0 && lane_at(lane_index).pair == 0 && row < tile.count;
-    if (is_split()) {
-      if (stores) {
-        device float* first_state = to.scratch + scratch_layout(&params).states;
-        reinterpret_cast<device float2*>(first_state)[tile.scratch_row(params, row)] =
-            float2(all.reference, all.sum);
-      }
-      return Finish{all.reference, 1.0f};
-    }
-    if (use_sinks) {
-      all = merge(all, sink_of(params.attention, to.sinks, tile.head(batch, row)));
-    }
-    if (use_lse && stores) {
-      to.lse[tile.output_row(batch, row)] = log_sum_exp(all);
-    }
-    return Finish{all.reference, normaliser(all)};
+    const bool stores =
+        team.slice == 0 && team.member == 0 && lane_at(lane_index).pair == 0 && row < tile.count;
+    return Finish{all.reference, to.finish_row(params, tile, row, all, stores)};
   }
 
   METAL_FUNC void share_outputs(
@@ -171,45 +160,45 @@ struct ResultWriter {
       int row_tile,
       int first_tile,
       float2 factors,
-      threadgroup Exchange<SIMDGROUPS, ROW_TILES>& exchange) const thread {
+      threadgroup Exchange<SIMDGROUPS, SLICES, ROW_TILES>& exchange) const thread {
     const Lane lane = lane_at(lane_index);
     UNROLL
     for (int i = 0; i < kExchangedTiles; ++i) {
       if (first_tile + i < Own::Values::kTiles) {
         const int place = lane.row * kExchangedTiles + i;
         const float2 output = own.products.output(row_tile, first_tile + i) * factors;
-        exchange.outputs[simdgroup()][2 * lane.pair][place] = output.x;
-        exchange.outputs[simdgroup()][2 * lane.pair + 1][place] = output.y;
+        exchange.buffer.outputs[simdgroup()][2 * lane.pair][place] = output.x;
+        exchange.buffer.outputs[simdgroup()][2 * lane.pair + 1][place] = output.y;
       }
     }
   }
 
-  // The members take turns on the eight rows from `first_row`, and sum the team's outputs.
+  // The members divide the eight rows from `first_row`, and sum the team's outputs.
   METAL_FUNC void store_outputs(
       const constant TiledAttentionParams& params,
       int first_row,
       int first_tile,
-      const threadgroup Exchange<SIMDGROUPS, ROW_TILES>& exchange) const thread {
+      const threadgroup Exchange<SIMDGROUPS, SLICES, ROW_TILES>& exchange) const thread {
     const int dim_tile = first_tile + lane_index % kExchangedTiles;
     const int rows =
         dim_tile < Own::Values::kTiles ? min(tile.count - first_row, int(kTileSize)) : 0;
     NO_UNROLL
     for (int r = team.member; r < rows; r += team.size) {
-      const int64_t row = is_split() ? tile.scratch_row(params, first_row + r)
-                                     : tile.output_row(params.attention.batch, first_row + r);
+      const int64_t row = to.row_index(params, tile, first_row + r);
       UNROLL
       for (int first_place = 0; first_place < kExchangedDims; first_place += kSimdSize) {
         const int place = first_place + lane_index;
         float total = 0.0f;
         UNROLL
         for (int member = 0; member < SIMDGROUPS; ++member) {
-          total +=
-              member < team.size ? exchange.outputs[team.first_simdgroup + member][r][place] : 0.0f;
+          total += member < team.size
+                       ? exchange.buffer.outputs[team.first_simdgroup + member][r][place]
+                       : 0.0f;
         }
         const int dim = Own::Values::dim(dim_tile, place / kExchangedTiles);
-        const int64_t element = row * (Own::Values::kTiles * kTileSize) + dim;
-        if (is_split()) {
-          to.scratch[scratch_layout(&params).outputs + element] = total;
+        const int64_t element = (row * SLICES + team.slice) * kSliceDims + dim;
+        if (to.is_split(tile)) {
+          to.partial_outputs(params)[element] = total;
         } else {
           to.out[element] = T(total);
         }

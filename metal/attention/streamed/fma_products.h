@@ -6,16 +6,17 @@
 
 #pragma once
 
-#include "attention/matrix_products.h"
+#include "attention/streamed/matrix_products.h"
 
 template <typename T, typename CacheFormat, int HEAD_SIZE, int VALUE_SIZE, int ROWS>
 struct FmaProducts {
   typedef CacheFormat Format;
+  typedef float Weight;
   typedef KeyTiles<Format, HEAD_SIZE> Keys;
   typedef ValueTiles<Format, VALUE_SIZE> Values;
 
   STATIC_CONST int kRowTiles = 1;
-  STATIC_CONST int kSliceTiles = Slice<Format>::kTiles;
+  STATIC_CONST int kChunkTiles = Keys::kChunkTiles;
 
   // By row and key tile: those of the two keys whose values this lane loads.
   struct Weights {
@@ -34,9 +35,10 @@ struct FmaProducts {
       int,
       const device T* upper,
       const device T* lower,
+      int first_dim,
       Lane lane) thread {
     const typename Keys::template QueryRows<T> loaded =
-        Keys::load_queries(params, upper, lower, lane);
+        Keys::load_queries(params, upper, lower, first_dim, lane);
     UNROLL
     for (int r = 0; r < ROWS; ++r) {
       UNROLL
@@ -51,25 +53,26 @@ struct FmaProducts {
     return float2(1.0f, 1.0f);
   }
 
-  METAL_FUNC StepMatrices<1> multiply_keys(
+  METAL_FUNC Matrices<1, 2> multiply_keys(
       const constant AttentionParams& params, const thread Keys& keys, Lane lane) const thread {
     float sums[2][ROWS] = {};
     UNROLL
-    for (int first = 0; first < Keys::kTiles; first += kSliceTiles) {
-      const Slice<Format> k = keys.load(params, first, lane);
+    for (int first = 0; first < Keys::kTiles; first += kChunkTiles) {
+      hold_back_loads();
+      const typename Keys::template Chunk<Format> k = keys.load(params, first, lane);
       UNROLL
-      for (int i = 0; i < kSliceTiles; ++i) {
+      for (int i = 0; i < kChunkTiles; ++i) {
         UNROLL
         for (int r = 0; r < ROWS; ++r) {
           if (first + i < Keys::kTiles) {
             const float2 query = widened(queries[r][first + i]);
-            sums[0][r] = add_products(sums[0][r], widened(k.at[i][0]), query);
-            sums[1][r] = add_products(sums[1][r], widened(k.at[i][1]), query);
+            sums[0][r] = add_products(sums[0][r], widened(k.at(i, 0)), query);
+            sums[1][r] = add_products(sums[1][r], widened(k.at(i, 1)), query);
           }
         }
       }
     }
-    StepMatrices<1> products;
+    Matrices<1, 2> products;
     products.at[0][0] = sum_rows(sums[0][0], sums[0][ROWS - 1]);
     products.at[0][1] = sum_rows(sums[1][0], sums[1][ROWS - 1]);
     return products;
@@ -85,7 +88,7 @@ struct FmaProducts {
     }
   }
 
-  static METAL_FUNC Weights as_weights(const thread StepMatrices<1>& exact, Lane lane) {
+  static METAL_FUNC Weights as_weights(const thread Matrices<1, 2>& exact, Lane lane) {
     Weights weights;
     UNROLL
     for (int r = 0; r < ROWS; ++r) {
@@ -97,17 +100,25 @@ struct FmaProducts {
     return weights;
   }
 
-  METAL_FUNC void add_values(Slice<Format> v, int first, const thread Weights& weights) thread {
+  METAL_FUNC void add_values(
+      const thread typename Values::Chunk& v, int first, const thread Weights& weights) thread {
     UNROLL
-    for (int i = 0; i < kSliceTiles; ++i) {
+    for (int i = 0; i < kChunkTiles; ++i) {
       UNROLL
       for (int r = 0; r < ROWS; ++r) {
         if (first + i < Values::kTiles) {
           const float sum =
-              add_products(outputs[r][first + i], widened(v.at[i][0]), weights.at[r][0]);
-          outputs[r][first + i] = add_products(sum, widened(v.at[i][1]), weights.at[r][1]);
+              add_products(outputs[r][first + i], widened(v.at(i, 0)), weights.at[r][0]);
+          outputs[r][first + i] = add_products(sum, widened(v.at(i, 1)), weights.at[r][1]);
         }
       }
+    }
+  }
+
+  METAL_FUNC void add_to_output(int, int dim_tile, float2 terms) thread {
+    UNROLL
+    for (int r = 0; r < ROWS; ++r) {
+      outputs[r][dim_tile] += terms[r];
     }
   }
 

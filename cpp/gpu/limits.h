@@ -1,0 +1,38 @@
+// What each make of GPU has room for.
+
+#pragma once
+
+#include "gpu/launch.h"
+#include "gpu/tuning.h"
+
+namespace mlx_paged::gpu {
+
+// Registers have 32 bits, and are counted per thread.
+struct Limits {
+  Tuning tuning;
+  int thread_registers;
+  int core_registers; // per lane of a core
+  int threadgroup_bytes;
+  int core_bytes; // of threadgroup memory
+
+  // For queries and outputs, where K and V stream through the other registers.
+  int streamed_registers;
+  int fma_registers; // the same without matrices, which leave no operands waiting
+  bool early_loads;  // there are registers for loads that run ahead of their products
+
+  // For queries and outputs, and for those and the scores, where K and V are staged.
+  int staged_registers;
+  int staged_registers_with_scores;
+  int min_staged_row_tiles; // that one matrix instruction takes
+
+  int mass_registers; // for the keys and sums of the kernel that adds up attention mass
+  int most_unlisted;  // sequences that plan themselves, without a launch of the planner
+
+  // The operations that a core may be given before MLX must have a chance to commit; 0 for any.
+  double piece_flops;
+};
+
+// With the tuning in force. MLX_PAGED_TILES may name another make.
+Limits limits_for(Vendor vendor);
+
+} // namespace mlx_paged::gpu

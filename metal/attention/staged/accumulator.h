@@ -1,0 +1,268 @@
+// One simdgroup's running attention for its query rows, on keys in threadgroup memory.
+//
+// The products are scores = Q K' and out = weights V. So a matrix's row is a query row, of which a
+// lane has one in each tile, and the scores are the second product's left operand as they lie.
+
+#pragma once
+
+#include "attention/online_row.h"
+#include "attention/staged/buffers.h"
+
+template <typename Sizes, int KEYS, typename Buffers>
+struct StagedAccumulator {
+  typedef typename Sizes::Query T;
+  typedef typename Sizes::CacheFormat Format;
+  typedef Task<T, Sizes::kBlockSize> Work;
+  typedef OnlineRow<T, Format::kHasScales> Row;
+
+  STATIC_CONST int kRowTiles = Sizes::kRowTiles;
+  STATIC_CONST int kKeyTiles = KEYS / kTileSize;
+  STATIC_CONST int kKeyDims = Buffers::Keys::kSliceDims;
+  STATIC_CONST int kValueDims = Buffers::Values::kSliceDims;
+  STATIC_CONST int kOutputTiles = kValueDims / kTileSize;
+
+  typedef Matrices<kRowTiles, kKeyTiles> Scores;
+
+  // By row tile and column tile.
+  template <int COLUMNS>
+  struct LeftOperands {
+    vec<T, 2> at[kRowTiles][COLUMNS];
+  };
+
+  int first_row;
+  int slice;
+  Lane lane;
+  LeftOperands<kKeyDims / kTileSize> queries;
+  Matrices<kRowTiles, kOutputTiles> outputs;
+  Row rows[kRowTiles];
+  ScoreRules rules[kRowTiles];
+
+  METAL_FUNC int row(int t) const thread { return first_row + t * kTileSize + lane.row; }
+
+  // The first of this lane's two dims in an output tile.
+  METAL_FUNC int output_dim(int tile) const thread {
+    return slice * kValueDims + tile * kTileSize + 2 * lane.pair;
+  }
+
+  METAL_FUNC bool has_output(int tile) const thread {
+    return !Buffers::Values::kIsPadded || output_dim(tile) < Sizes::kValueSize;
+  }
+
+  METAL_FUNC void start(const constant AttentionParams& params, const thread Work& task) thread {
+    typedef typename Bits<sizeof(T)>::type Word;
+    first_row = task.simdgroup / Sizes::kSlices * (kRowTiles * kTileSize);
+    slice = Sizes::kSlices > 1 ? task.simdgroup % Sizes::kSlices : 0;
+    lane = lane_at(task.lane_index);
+    outputs.clear();
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      rows[t].start();
+      rules[t] = task.rules(params, row(t));
+      const device Word* query =
+          reinterpret_cast<const device Word*>(task.q + task.tile.query_offset(params, row(t)));
+      const int lane_dim = slice * kKeyDims + 2 * lane.pair;
+      UNROLL
+      for (int dim = 0; dim < kKeyDims; dim += kTileSize) {
+        RawVector<Word, 2> pair = {};
+        if (!Buffers::Keys::kIsPadded || lane_dim + dim < Sizes::kHeadSize) {
+          load_dims<2>(
+              pair, 0, query, DimLayout{0, 0, params.q.dim}, query_load_bytes, lane_dim, dim);
+        }
+        queries.at[t][dim / kTileSize] = Pair<T>::from_bits(pair.at(0), pair.at(1));
+      }
+    }
+  }
+
+  // q . k without its scale, over the simdgroup's dims.
+  METAL_FUNC Scores multiply_keys(typename Buffers::Keys keys) const thread {
+    Scores scores;
+    scores.clear();
+    UNROLL
+    for (int dim = 0; dim < kKeyDims; dim += kBlockSide) {
+      UNROLL
+      for (int key = 0; key < KEYS; key += kBlockSide) {
+        multiply_block(
+            scores, key / kTileSize, queries, dim / kTileSize,
+            keys.template block<true>(key, slice * kKeyDims + dim, lane));
+      }
+    }
+    return scores;
+  }
+
+  // From the products of the keys from `step` on, to their weights.
+  METAL_FUNC LeftOperands<kKeyTiles> weigh(
+      const constant AttentionParams& params,
+      const threadgroup Buffers& buffers,
+      int stage,
+      Scores scores,
+      int step,
+      bool is_masked) thread {
+    float2 value_scales[kKeyTiles];
+    UNROLL
+    for (int j = 0; j < kKeyTiles; ++j) {
+      const int pair = j * kTileSize / 2 + lane.pair;
+      const float2 scales =
+          Format::kHasScales ? buffers.key_scale(params, stage, pair) : float2(1.0f);
+      value_scales[j] =
+          Format::kHasScales ? buffers.value_scale(params, stage, pair) : float2(1.0f);
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        UNROLL
+        for (int c = 0; c < 2; ++c) {
+          scores.at[t][j][c] =
+              rules[t].unmasked(params, scores.at[t][j][c] * scales[c], step + 2 * pair + c);
+        }
+      }
+    }
+    if (is_masked) {
+      mask(params, scores, step);
+    }
+    raise_references(scores, value_scales);
+    return Format::kHasScales && is_masked ? as_weights<true>(scores, value_scales)
+                                           : as_weights<false>(scores, value_scales);
+  }
+
+  METAL_FUNC void add_values(
+      typename Buffers::Values values, const thread LeftOperands<kKeyTiles>& weights) thread {
+    UNROLL
+    for (int key = 0; key < KEYS; key += kBlockSide) {
+      UNROLL
+      for (int dim = 0; dim < kValueDims; dim += kBlockSide) {
+        multiply_block(
+            outputs, dim / kTileSize, weights, key / kTileSize,
+            values.template block<false>(key, slice * kValueDims + dim, lane));
+      }
+    }
+  }
+
+  // Adds a key's infinite and NaN values to the rows that see it.
+  METAL_FUNC void add_non_finite(
+      const constant AttentionParams& params, thread Work& task, int key) thread {
+    const Slot slot = task.addressing.slot_of(params, key, key);
+    UNROLL
+    for (int i = 0; i < 2 * kOutputTiles; ++i) {
+      const int dim = min(output_dim(i / 2) + i % 2, Sizes::kValueSize - 1);
+      const float value =
+          non_finite_value<Format>(params, task.caches, slot, task.tile.kv_head, dim);
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        outputs.at[t][i / 2][i % 2] += rules[t].sees(params, key) ? value : 0.0f;
+      }
+    }
+  }
+
+  METAL_FUNC void store(
+      const constant TiledAttentionParams& params,
+      const thread Work& task,
+      bool poisoned) const thread {
+    const Destination<T> to = task.destination;
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      const float sum = row_sum(rows[t].state.sum);
+      const Softmax state = Softmax{rows[t].state.reference, poisoned ? NAN : sum};
+      if (row(t) < task.tile.count) {
+        const float factor =
+            to.finish_row(params, task.tile, row(t), state, slice == 0 && lane.pair == 0) *
+            weight_of(rows[t].output_reference(), state);
+        const int64_t first = to.row_index(params, task.tile, row(t)) * Sizes::kValueSize;
+        if (to.is_split(task.tile)) {
+          store_row<float>(to.partial_outputs(params) + first, t, factor);
+        } else {
+          store_row<T>(to.out + first, t, factor);
+        }
+      }
+    }
+  }
+
+ private:
+  // Adds the product of two tiles of `left`, from `inner` on, to two of `sums`, from `column` on.
+  template <typename Sums, typename Left>
+  static METAL_FUNC void multiply_block(
+      thread Sums& sums, int column, const thread Left& left, int inner, RightOperands<T> right) {
+    UNROLL
+    for (int t = 0; t < kRowTiles; t += 2) {
+      const int next = (t + 1) % kRowTiles;
+      UNROLL
+      for (int j = 0; j < 2; ++j) {
+        if (kRowTiles == 1) {
+          multiply_add<T>(
+              sums.at[t][column + j], left.at[t][inner], left.at[t][inner + 1], right.at[0][j],
+              right.at[1][j]);
+        } else {
+          multiply_add<T>(
+              sums.at[t][column + j], sums.at[next][column + j], left.at[t][inner],
+              left.at[t][inner + 1], left.at[next][inner], left.at[next][inner + 1], right.at[0][j],
+              right.at[1][j]);
+        }
+      }
+    }
+  }
+
+  METAL_FUNC void mask(
+      const constant AttentionParams& params, thread Scores& scores, int step) const thread {
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      UNROLL
+      for (int i = 0; i < 2 * kKeyTiles; ++i) {
+        const int key = step + i / 2 * kTileSize + 2 * lane.pair + i % 2;
+        scores.at[t][i / 2][i % 2] =
+            rules[t].sees(params, key) ? float(scores.at[t][i / 2][i % 2]) : -INFINITY;
+      }
+    }
+  }
+
+  METAL_FUNC void raise_references(
+      const thread Scores& scores, const thread float2* value_scales) thread {
+    Peak peaks[kRowTiles];
+    bool is_outgrown = false;
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      UNROLL
+      for (int i = 0; i < 2 * kKeyTiles; ++i) {
+        const Peak peak = Row::peak_of(scores.at[t][i / 2][i % 2], value_scales[i / 2][i % 2]);
+        peaks[t] = i == 0 ? peak : Row::higher(peaks[t], peak);
+      }
+      is_outgrown = rows[t].is_outgrown(peaks[t]) || is_outgrown;
+    }
+    if (simd_any(is_outgrown)) {
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        const float scaled = Row::kScalesOutput ? row_max(peaks[t].scaled_score) : 0.0f;
+        const float factor = rows[t].raise(Peak{row_max(peaks[t].score), scaled});
+        UNROLL
+        for (int i = 0; i < kOutputTiles; ++i) {
+          outputs.at[t][i] = outputs.at[t][i] * float2(factor);
+        }
+      }
+    }
+  }
+
+  template <bool MAY_BE_HIDDEN>
+  METAL_FUNC LeftOperands<kKeyTiles> as_weights(
+      const thread Scores& scores, const thread float2* value_scales) thread {
+    LeftOperands<kKeyTiles> weights;
+    UNROLL
+    for (int j = 0; j < kKeyTiles; ++j) {
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        const float first =
+            rows[t].template weigh<MAY_BE_HIDDEN>(scores.at[t][j].x, value_scales[j].x);
+        const float second =
+            rows[t].template weigh<MAY_BE_HIDDEN>(scores.at[t][j].y, value_scales[j].y);
+        weights.at[t][j] = rounded<T>(float2(first, second));
+      }
+    }
+    return weights;
+  }
+
+  template <typename Output>
+  METAL_FUNC void store_row(device Output* target, int t, float factor) const thread {
+    UNROLL
+    for (int i = 0; i < kOutputTiles; ++i) {
+      if (has_output(i)) {
+        *reinterpret_cast<device vec<Output, 2>*>(target + output_dim(i)) =
+            rounded<Output>(outputs.at[t][i] * float2(factor));
+      }
+    }
+  }
+};

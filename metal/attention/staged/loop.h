@@ -1,0 +1,171 @@
+// Attention for many rows. The threadgroup copies each step of K and V into its memory once, and
+// its simdgroups take different rows, and different slices of a wide head.
+
+#pragma once
+
+#include "attention/head_slices.h"
+#include "attention/staged/accumulator.h"
+
+template <typename Sizes, int KEYS, int BUFFERS>
+struct StagedLoop {
+  typedef StagingBuffers<Sizes, KEYS, BUFFERS> Buffers;
+  typedef StagedAccumulator<Sizes, KEYS, Buffers> Own;
+  typedef typename Own::Work Work;
+  typedef typename Buffers::Place Place;
+
+  STATIC_CONST int kStepKeys = KEYS;
+  STATIC_CONST int kSlices = Sizes::kSlices;
+  STATIC_CONST int kSteps = Buffers::kSteps;
+
+  // What a simdgroup has found out, and the others must know.
+  enum { kPoisoned = 1, kMetNonFinite = 2 };
+
+  struct Memory {
+    Buffers buffers;
+    PartialScores<kSlices, Sizes::kRowTiles, Own::kKeyTiles> scores[Sizes::kSimdgroups / kSlices];
+    int findings[Sizes::kSimdgroups];
+  };
+
+  static_assert(
+      sizeof(Memory) <=
+          16 * Buffers::kVectors +
+              staged_extra_bytes(KEYS, BUFFERS, kSlices, Sizes::kSimdgroups, Sizes::kRowTiles),
+      "The host counts on this size.");
+
+  static METAL_FUNC void run(
+      const constant TiledAttentionParams& tiled, thread Work& task, threadgroup Memory& memory) {
+    const constant AttentionParams& params = tiled.attention;
+    const Place place = {task.simdgroup * kSimdSize + copy_order(task.lane_index)};
+    const Range keys = task.addressing.keys;
+    const int first_step = keys.begin / KEYS * KEYS;
+    const int end = keys.begin < keys.end ? keys.end : first_step;
+
+    if (BUFFERS > 1) {
+      memory.buffers.clear_padding(place);
+    }
+    UNROLL
+    for (int stage = 0; stage < kSteps - 1; ++stage) {
+      start_ahead(params, task, memory.buffers, place, first_step + stage * KEYS, end, stage);
+    }
+    Own own;
+    own.start(params, task);
+    const bool has_rows = own.first_row < task.tile.count;
+    bool met_non_finite = false;
+
+    int stage = 0;
+    for (int step = first_step; step < end; step += KEYS) {
+      const bool is_masked = task.is_masked(step, KEYS);
+      if (kSteps > 1) {
+        wait_for_copies<(kSteps > 1 ? kSteps - 2 : 0)>();
+        met_non_finite =
+            finish<true, true>(memory.buffers, place, stage, is_masked) || met_non_finite;
+        // After that barrier no simdgroup still reads the last step, so its buffers are free.
+        const int last_stage = (stage == 0 ? kSteps : stage) - 1;
+        start_ahead(
+            params, task, memory.buffers, place, step + (kSteps - 1) * KEYS, end, last_stage);
+      } else {
+        met_non_finite =
+            copy_now<true, (BUFFERS > 1)>(params, task, memory.buffers, place, step, is_masked) ||
+            met_non_finite;
+      }
+
+      typename Own::Scores scores = {};
+      if (has_rows) {
+        scores = own.multiply_keys(memory.buffers.keys(stage));
+      }
+      if (kSlices > 1) {
+        memory.scores[task.simdgroup / kSlices].put(scores, own.slice, task.lane_index);
+      }
+      if (BUFFERS == 1) {
+        met_non_finite =
+            copy_now<false, true>(params, task, memory.buffers, place, step, is_masked) ||
+            met_non_finite;
+      } else if (kSlices > 1) {
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+      }
+      if (has_rows) {
+        if (kSlices > 1) {
+          scores = memory.scores[task.simdgroup / kSlices].sum(task.lane_index);
+        }
+        own.add_values(
+            memory.buffers.values(stage),
+            own.weigh(params, memory.buffers, stage, scores, step, is_masked));
+      }
+      stage = stage == kSteps - 1 ? 0 : stage + 1;
+    }
+
+    const bool poisoned = task.template is_poisoned<Sizes::kThreads>(params);
+    const int findings = gather_findings(
+        (poisoned ? kPoisoned : 0) | (simd_any(met_non_finite) ? kMetNonFinite : 0), task, memory);
+    if ((findings & kMetNonFinite) != 0) {
+      NO_UNROLL
+      for (int key = keys.begin; key < keys.end; ++key) {
+        if (task.is_masked(key / KEYS * KEYS, KEYS)) {
+          own.add_non_finite(params, task, key);
+        }
+      }
+    }
+    own.store(tiled, task, (findings & kPoisoned) != 0);
+  }
+
+ private:
+  // Past the end the group is empty, so that the count of pending groups stays the same.
+  static METAL_FUNC void start_ahead(
+      const constant AttentionParams& params,
+      thread Work& task,
+      threadgroup Buffers& buffers,
+      Place place,
+      int step,
+      int end,
+      int stage) {
+    if (step < end) {
+      buffers.template start<true, true>(params, task, place, step, stage);
+    }
+    close_copy_group();
+  }
+
+  // Makes copies that have arrived ready for all threads. Returns whether V had to be made finite.
+  template <bool K, bool V>
+  static METAL_FUNC bool finish(
+      threadgroup Buffers& buffers, Place place, int stage, bool is_masked) {
+    if (K) {
+      buffers.keys(stage).finish(place, false);
+    }
+    const bool met_non_finite = V && buffers.values(stage).finish(place, is_masked);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    return met_non_finite;
+  }
+
+  // Without room for a second step, a copy must wait until all simdgroups are done with the buffer.
+  template <bool K, bool V>
+  static METAL_FUNC bool copy_now(
+      const constant AttentionParams& params,
+      thread Work& task,
+      threadgroup Buffers& buffers,
+      Place place,
+      int step,
+      bool is_masked) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (BUFFERS == 1) {
+      buffers.clear_padding(place);
+    }
+    buffers.template start<K, V>(params, task, place, step, 0);
+    close_copy_group();
+    wait_for_copies<0>();
+    return finish<K, V>(buffers, place, 0, is_masked);
+  }
+
+  static METAL_FUNC int gather_findings(
+      int own, const thread Work& task, threadgroup Memory& memory) {
+    if (task.lane_index == 0) {
+      memory.findings[task.simdgroup] = own;
+    }
+    // Device memory too, since the output may lie where the queries did.
+    threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
+    UNROLL
+    for (int i = 0; i < Sizes::kSimdgroups; ++i) {
+      own |= memory.findings[i];
+    }
+    return own;
+  }
+};

@@ -1,0 +1,75 @@
+// What a threadgroup has to do, however it reads K and V.
+
+#pragma once
+
+#include "attention/destination.h"
+#include "kv/rows.h"
+
+// The template arguments that both ways of reading have.
+template <
+    typename T,
+    int FORMAT,
+    int HEAD_SIZE,
+    int VALUE_SIZE,
+    int BLOCK_SIZE,
+    int THREADS,
+    int ROW_TILES,
+    int DIM_SPLITS>
+struct Sizes {
+  typedef T Query;
+  typedef Format<T, FORMAT> CacheFormat;
+
+  STATIC_CONST int kHeadSize = HEAD_SIZE;
+  STATIC_CONST int kValueSize = VALUE_SIZE;
+  STATIC_CONST int kBlockSize = BLOCK_SIZE;
+  STATIC_CONST int kThreads = THREADS;
+  STATIC_CONST int kSimdgroups = THREADS / kSimdSize;
+  STATIC_CONST int kRowTiles = ROW_TILES; // of 8 query rows, for each simdgroup
+  STATIC_CONST int kSlices = DIM_SPLITS;
+};
+
+template <typename T, int BLOCK_SIZE>
+struct Task {
+  RowTile tile;
+  Sequence sequence;
+  Range unmasked_keys; // those of the item that all its rows see
+  bool has_wrong_lengths;
+  Addressing<BLOCK_SIZE> addressing; // its `keys` are the item's
+  const device T* q;
+  Caches caches;
+  RuleArrays rule_arrays;
+  Destination<T> destination;
+  int simdgroup;
+  int lane_index;
+
+  // They hide the keys of other items too.
+  METAL_FUNC ScoreRules rules(const constant AttentionParams& params, int row) const thread {
+    ScoreRules rules = score_rules(
+        params, sequence, tile.query(params.batch, row), tile.head(params.batch, row), rule_arrays);
+    rules.keys = use_cu_seqlens ? overlap(rules.keys, addressing.keys) : addressing.keys;
+    return rules;
+  }
+
+  // Whether some row does not see one of the `count` keys from `first`.
+  //
+  // A hidden key has the weight 0, but 0 times an infinite or NaN value would still be NaN. So in
+  // such a step those values are made finite, and afterwards added to just the rows that see them.
+  METAL_FUNC bool is_masked(int first, int count) const thread {
+    return first < unmasked_keys.begin || first + count > unmasked_keys.end;
+  }
+
+  // Whether the rows must be NaN, as far as this simdgroup knows once it has read its keys.
+  template <int THREADS>
+  METAL_FUNC bool is_poisoned(const constant AttentionParams& params) thread {
+    const constant BatchParams& batch = params.batch;
+    const WorkItem item = tile.item;
+    if (use_cu_seqlens && item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
+      // A wild id spoils the whole sequence, also where only its other tiles meet it.
+      const Range all_keys =
+          visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);
+      const int checker = item.part * THREADS + simdgroup * kSimdSize + lane_index;
+      addressing.check_ids(params, all_keys, checker, item.parts * THREADS);
+    }
+    return simd_any(addressing.met_wild_id) || has_wrong_lengths;
+  }
+};

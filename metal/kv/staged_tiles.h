@@ -1,0 +1,143 @@
+// Copies one step of keys or values into threadgroup memory, as numbers of the queries' type.
+//
+// A row is cut into pieces, and each piece has one thread. That copies the stored bytes to the
+// start of the piece's place, and once they have arrived decodes them there. So an 8-bit cache
+// needs no second buffer, and decoding needs no barrier of its own.
+
+#pragma once
+
+#include "kv/rows.h"
+#include "shared/staging.h"
+
+// Which rows and pieces a thread takes. K and V use the same, so a key is looked up once for both.
+template <typename Stored, int KEYS, int THREADS>
+struct CopyPlace {
+  // So many neighbouring threads fill 128 bytes of a staged row, which meet in no bank.
+  STATIC_CONST int kUsualThreads = sizeof(Stored) == 1 ? 4 : 8;
+  STATIC_CONST int kThreadsPerKey = THREADS / KEYS > kUsualThreads ? THREADS / KEYS : kUsualThreads;
+  STATIC_CONST int kKeysPerPass = THREADS / kThreadsPerKey;
+  STATIC_CONST int kPasses = KEYS / kKeysPerPass;
+
+  int thread_index;
+
+  METAL_FUNC int key(int pass) const thread {
+    return pass * kKeysPerPass + int(uint(thread_index) / uint(kThreadsPerKey));
+  }
+
+  METAL_FUNC int first_piece() const thread {
+    return int(uint(thread_index) % uint(kThreadsPerKey));
+  }
+};
+
+template <typename T, typename Format, int DIMS, int DIM_SPLITS, typename Place>
+struct StagedTile {
+  typedef typename Format::Stored Stored;
+
+  STATIC_CONST int kPitchBytes = staged_pitch(DIMS, DIM_SPLITS, sizeof(T));
+  STATIC_CONST int kPitch = kPitchBytes / sizeof(T);
+  STATIC_CONST int kSliceDims = staged_slice_dims(DIMS, DIM_SPLITS);
+  STATIC_CONST bool kIsPadded = kSliceDims * DIM_SPLITS > DIMS;
+
+  STATIC_CONST int kPieceDims = DIMS * sizeof(Stored) % 16 == 0 ? 16 / sizeof(Stored) : 8;
+  STATIC_CONST int kPieces = DIMS / kPieceDims;
+  STATIC_CONST int kVectorsPerPiece = kPieceDims * sizeof(T) / 16;
+
+  typedef RawVector<Stored, kPieceDims> Piece;
+
+  threadgroup uint4* memory;
+
+  // The 16 x 16 block that begins at a key and a dim.
+  template <bool TRANSPOSED>
+  METAL_FUNC RightOperands<T> block(int key, int dim, Lane lane) const thread {
+    const threadgroup T* first = reinterpret_cast<const threadgroup T*>(memory);
+    return load_right_operands<T, TRANSPOSED>(first + key * kPitch + dim, kPitch, lane);
+  }
+
+  // `widest` is as in load_dims.
+  METAL_FUNC void start_row(
+      const device Stored* row, DimLayout layout, int widest, Place place, int pass) const thread {
+    const bool is_one_load = widest == 16 && Piece::kBytes == 16;
+    UNROLL
+    for (int first = 0; first < kPieces; first += Place::kThreadsPerKey) {
+      const int piece = first + place.first_piece();
+      if (kPieces % Place::kThreadsPerKey == 0 || piece < kPieces) {
+        threadgroup uint4* target = place_of(place.key(pass), piece);
+        if (is_one_load) {
+          layout.dim_stride = 1;
+          const device Stored* source = row + layout.offset(piece * kPieceDims);
+          start_copy(target, reinterpret_cast<const device uint4*>(source));
+        } else {
+          Piece loaded = {};
+          load_dims<kPieceDims>(loaded, 0, row, layout, widest, piece * kPieceDims, 0);
+          *target = as_vector(loaded);
+        }
+      }
+    }
+  }
+
+  // Once the thread's copies have arrived. If it `makes_finite`, returns whether there was a need.
+  METAL_FUNC bool finish(Place place, bool makes_finite) const thread {
+    uint found = 0;
+    if (makes_finite && Format::kNonFiniteBits != 0) {
+      NO_UNROLL
+      for (int pass = 0; pass < Place::kPasses; ++pass) {
+        NO_UNROLL
+        for (int piece = place.first_piece(); piece < kPieces; piece += Place::kThreadsPerKey) {
+          threadgroup uint4* target = place_of(place.key(pass), piece);
+          Piece stored = as_piece(*target);
+          found |= make_finite<Format>(stored);
+          *target = as_vector(stored);
+        }
+      }
+    }
+    if (Format::kHasScales) {
+      UNROLL
+      for (int pass = 0; pass < Place::kPasses; ++pass) {
+        UNROLL
+        for (int first = 0; first < kPieces; first += Place::kThreadsPerKey) {
+          const int piece = first + place.first_piece();
+          if (kPieces % Place::kThreadsPerKey == 0 || piece < kPieces) {
+            decode(place_of(place.key(pass), piece));
+          }
+        }
+      }
+    }
+    return found != 0;
+  }
+
+ private:
+  METAL_FUNC threadgroup uint4* place_of(int key, int piece) const thread {
+    return memory + key * (kPitchBytes / 16) + piece * kVectorsPerPiece;
+  }
+
+  static METAL_FUNC uint4 as_vector(Piece piece) {
+    return uint4{
+        piece.words[0], piece.words[1], piece.words[2 % Piece::kWords],
+        piece.words[3 % Piece::kWords]};
+  }
+
+  static METAL_FUNC Piece as_piece(uint4 vector) {
+    const uint words[4] = {vector.x, vector.y, vector.z, vector.w};
+    Piece piece;
+    UNROLL
+    for (int i = 0; i < Piece::kWords; ++i) {
+      piece.words[i] = words[i];
+    }
+    return piece;
+  }
+
+  static METAL_FUNC void decode(threadgroup uint4* target) {
+    constexpr int kPairs = 8 / sizeof(T);
+    const Piece stored = as_piece(*target);
+    UNROLL
+    for (int i = 0; i < kVectorsPerPiece; ++i) {
+      vec<T, 2> pairs[kPairs];
+      UNROLL
+      for (int j = 0; j < kPairs; ++j) {
+        const int dim = 2 * (i * kPairs + j);
+        pairs[j] = Format::decode_as_query_type(stored.at(dim), stored.at(dim + 1));
+      }
+      target[i] = Pair<T>::as_vector(pairs);
+    }
+  }
+};

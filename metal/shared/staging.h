@@ -1,0 +1,36 @@
+// The threadgroup memory of attention that stages K and V. Plain C++, shared with the host.
+
+#pragma once
+
+#include "shared/params.h"
+
+// Products take a block of 16 keys by 16 dims at a time.
+enum { kBlockSide = 16 };
+
+// The dims of each of a head's `splits` slices. Those past the head's end hold zeros.
+constexpr int staged_slice_dims(int dims, int splits) {
+  return (dims + splits * kBlockSide - 1) / (splits * kBlockSide) * kBlockSide;
+}
+
+// From one key to the next, in bytes. The padding puts neighbouring keys in different banks.
+constexpr int staged_pitch(int dims, int splits, int item_size) {
+  return staged_slice_dims(dims, splits) * splits * item_size + 16;
+}
+
+// A buffer holds one step of K or of V. With one, the two use it in turn. With two, each has its
+// own. Each further pair lets the copies run one more step ahead of the products.
+constexpr int staged_steps(int buffers) {
+  return (buffers + 1) / 2;
+}
+
+constexpr int staged_tile_bytes(int keys, int buffers, int key_pitch, int value_pitch) {
+  return buffers == 1 ? keys * (key_pitch > value_pitch ? key_pitch : value_pitch)
+                      : keys * (key_pitch + value_pitch) * staged_steps(buffers);
+}
+
+// At most what the threadgroup needs beside its tiles: scales, partial scores and flags.
+constexpr int staged_extra_bytes(int keys, int buffers, int splits, int simdgroups, int row_tiles) {
+  const int scales = 2 * keys * staged_steps(buffers);
+  const int partial_scores = splits > 1 ? simdgroups * row_tiles * 8 * keys : 2;
+  return 4 * (scales + partial_scores + simdgroups) + 16;
+}
