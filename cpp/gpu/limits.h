@@ -17,8 +17,7 @@ struct Limits {
 
   // For queries and outputs, where K and V stream through the other registers.
   int streamed_registers;
-  int fma_registers; // the same without matrices, which leave no operands waiting
-  bool early_loads;  // there are registers for loads that run ahead of their products
+  bool early_loads; // there are registers for loads that run ahead of their products
 
   // For queries and outputs, and for those and the scores, where K and V are staged.
   int staged_registers;

@@ -49,10 +49,11 @@ Tiles streamed_tiles(
 
   Tiles tiles{.row_tiles = 1, .dim_splits = streamed_splits(head, per_tile, budget, most_splits)};
   int registers = per_tile / tiles.dim_splits;
-  if (is_decode && rows <= limits.tuning.fma_rows &&
-      rows * per_fma_row <= limits.fma_registers * tiles.dim_splits) {
-    tiles.fma_rows = rows;
-    registers = std::max(registers, rows * per_fma_row / tiles.dim_splits);
+  const int fma_registers = std::max(std::min(rows, 8) * per_fma_row, per_tile);
+  const int fma_splits = streamed_splits(head, fma_registers, budget, most_splits);
+  if (is_decode && rows <= limits.tuning.fma_rows && fma_registers <= budget * fma_splits) {
+    tiles = {.row_tiles = 1, .dim_splits = fma_splits, .fma_rows = rows};
+    registers = fma_registers / fma_splits;
   } else if (rows > 8 && limits.early_loads) {
     // Otherwise two simdgroups each read all of K and V, for 8 rows apiece.
     const int splits = streamed_splits(head, 2 * per_tile, budget, most_splits);

@@ -28,6 +28,14 @@ struct Sizes {
   STATIC_CONST int kSlices = DIM_SPLITS;
 };
 
+// What a simdgroup needs again only after its loop over the keys. Meanwhile it waits in
+// threadgroup memory, since an Apple GPU would keep it in a dozen of each thread's 128 registers.
+struct ParkedTask {
+  RowTile tile;
+  int length;
+  int has_wrong_lengths;
+};
+
 template <typename T, int BLOCK_SIZE>
 struct Task {
   RowTile tile;
@@ -41,6 +49,20 @@ struct Task {
   Destination<T> destination;
   int simdgroup;
   int lane_index;
+
+  METAL_FUNC void park(threadgroup ParkedTask* by_simdgroup) const thread {
+    if (lane_index == 0) {
+      by_simdgroup[simdgroup] = ParkedTask{tile, sequence.length, has_wrong_lengths ? 1 : 0};
+    }
+  }
+
+  METAL_FUNC void unpark(const threadgroup ParkedTask* by_simdgroup) thread {
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    const ParkedTask parked = by_simdgroup[simdgroup];
+    tile = parked.tile;
+    sequence = Sequence{tile.item.first_query, tile.item.num_queries, parked.length};
+    has_wrong_lengths = parked.has_wrong_lengths != 0;
+  }
 
   // They hide the keys of other items too.
   METAL_FUNC ScoreRules rules(const constant AttentionParams& params, int row) const thread {

@@ -20,9 +20,21 @@ METAL_FUNC DimLayout value_dims(const constant AttentionParams& params) {
   return DimLayout{0, 0, params.v.dim_stride};
 }
 
-// Puts N dims into `target`, from its element `place` on. They start at `lane_dim + dim`, of which
-// only the first term varies with the lane. `widest` is the most bytes that the array's strides
-// allow in one load.
+// The address of dim `lane_dim + dim` of a row, of which only the first term varies with the lane,
+// in multiples of N. `widest` is the most bytes that the array's strides allow in one load.
+template <int N, typename Stored>
+METAL_FUNC const device Stored* dims_at(
+    const device Stored* row, DimLayout layout, int widest, int lane_dim, int dim) {
+  layout.dim_stride = widest > int(sizeof(Stored)) ? 1 : layout.dim_stride;
+  // Where the two terms' offsets add up, a row's loads share one address and differ by constants.
+  if (layout.pack != 0 && N % layout.pack != 0) {
+    return row + layout.offset(lane_dim + dim);
+  }
+  const device Stored* own = row + layout.offset(lane_dim);
+  return (widest == 16 && N * sizeof(Stored) >= 16 ? as_base(own) : own) + layout.offset(dim);
+}
+
+// Puts the N dims from there on into `target`, from its element `place` on.
 template <int N, typename Stored, int SIZE>
 METAL_FUNC void load_dims(
     thread RawVector<Stored, SIZE>& target,
@@ -34,16 +46,10 @@ METAL_FUNC void load_dims(
     int dim) {
   constexpr int kSize = sizeof(Stored);
   const int bytes = min(widest, N * kSize);
-  layout.dim_stride = widest > kSize ? 1 : layout.dim_stride;
-  // Where the two terms' offsets add up, a row's loads share one address and differ by constants.
-  const bool adds_up = layout.pack == 0 || N % layout.pack == 0;
-  const device Stored* own = adds_up ? row + layout.offset(lane_dim) : row;
-  own = bytes == 16 ? as_base(own) : own;
-  const int first = adds_up ? dim : lane_dim + dim;
   UNROLL
   for (int i = 0; i < N; ++i) {
     if ((i * kSize & (bytes - 1)) == 0) {
-      target.load(place + i, own + layout.offset(first + i), bytes);
+      target.load(place + i, dims_at<N>(row, layout, widest, lane_dim, dim + i), bytes);
     }
   }
 }

@@ -46,30 +46,31 @@ struct StagedTile {
 
   threadgroup uint4* memory;
 
-  // The 16 x 16 block that begins at a key and a dim.
+  // The 16 x 16 block that begins at a key, and at a dim of a slice.
   template <bool TRANSPOSED>
-  METAL_FUNC RightOperands<T> block(int key, int dim, Lane lane) const thread {
-    const threadgroup T* first = reinterpret_cast<const threadgroup T*>(memory);
-    return load_right_operands<T, TRANSPOSED>(first + key * kPitch + dim, kPitch, lane);
+  METAL_FUNC RightOperands<T> block(int slice, int key, int dim, Lane lane) const thread {
+    const threadgroup T* first =
+        reinterpret_cast<const threadgroup T*>(memory) + slice * kSliceDims;
+    return load_right_operands<T, TRANSPOSED>(first + (key * kPitch + dim), kPitch, lane);
   }
 
   // `widest` is as in load_dims.
   METAL_FUNC void start_row(
       const device Stored* row, DimLayout layout, int widest, Place place, int pass) const thread {
     const bool is_one_load = widest == 16 && Piece::kBytes == 16;
+    const int lane_dim = place.first_piece() * kPieceDims;
+    threadgroup uint4* targets = first_of(place, pass);
     UNROLL
-    for (int first = 0; first < kPieces; first += Place::kThreadsPerKey) {
-      const int piece = first + place.first_piece();
-      if (kPieces % Place::kThreadsPerKey == 0 || piece < kPieces) {
-        threadgroup uint4* target = place_of(place.key(pass), piece);
+    for (int i = 0; i < kPieces; i += Place::kThreadsPerKey) {
+      if (has_piece(place, i)) {
         if (is_one_load) {
-          layout.dim_stride = 1;
-          const device Stored* source = row + layout.offset(piece * kPieceDims);
-          start_copy(target, reinterpret_cast<const device uint4*>(source));
+          const device Stored* source =
+              dims_at<kPieceDims>(row, layout, widest, lane_dim, i * kPieceDims);
+          start_copy(targets + i * kVectorsPerPiece, reinterpret_cast<const device uint4*>(source));
         } else {
           Piece loaded = {};
-          load_dims<kPieceDims>(loaded, 0, row, layout, widest, piece * kPieceDims, 0);
-          *target = as_vector(loaded);
+          load_dims<kPieceDims>(loaded, 0, row, layout, widest, lane_dim, i * kPieceDims);
+          targets[i * kVectorsPerPiece] = as_vector(loaded);
         }
       }
     }
@@ -82,8 +83,8 @@ struct StagedTile {
       NO_UNROLL
       for (int pass = 0; pass < Place::kPasses; ++pass) {
         NO_UNROLL
-        for (int piece = place.first_piece(); piece < kPieces; piece += Place::kThreadsPerKey) {
-          threadgroup uint4* target = place_of(place.key(pass), piece);
+        for (int i = 0; i + place.first_piece() < kPieces; i += Place::kThreadsPerKey) {
+          threadgroup uint4* target = first_of(place, pass) + i * kVectorsPerPiece;
           Piece stored = as_piece(*target);
           found |= make_finite<Format>(stored);
           *target = as_vector(stored);
@@ -94,10 +95,9 @@ struct StagedTile {
       UNROLL
       for (int pass = 0; pass < Place::kPasses; ++pass) {
         UNROLL
-        for (int first = 0; first < kPieces; first += Place::kThreadsPerKey) {
-          const int piece = first + place.first_piece();
-          if (kPieces % Place::kThreadsPerKey == 0 || piece < kPieces) {
-            decode(place_of(place.key(pass), piece));
+        for (int i = 0; i < kPieces; i += Place::kThreadsPerKey) {
+          if (has_piece(place, i)) {
+            decode(first_of(place, pass) + i * kVectorsPerPiece);
           }
         }
       }
@@ -106,8 +106,15 @@ struct StagedTile {
   }
 
  private:
-  METAL_FUNC threadgroup uint4* place_of(int key, int piece) const thread {
-    return memory + key * (kPitchBytes / 16) + piece * kVectorsPerPiece;
+  // Where the thread's first piece of a row goes. Its others lie at constant distances.
+  METAL_FUNC threadgroup uint4* first_of(Place place, int pass) const thread {
+    return memory + (place.key(0) * (kPitchBytes / 16) + place.first_piece() * kVectorsPerPiece) +
+           pass * Place::kKeysPerPass * (kPitchBytes / 16);
+  }
+
+  // Whether the row has a piece that far after the thread's first.
+  static METAL_FUNC bool has_piece(Place place, int distance) {
+    return distance + Place::kThreadsPerKey <= kPieces || distance + place.first_piece() < kPieces;
   }
 
   static METAL_FUNC uint4 as_vector(Piece piece) {

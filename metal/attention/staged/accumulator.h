@@ -83,7 +83,7 @@ struct StagedAccumulator {
       for (int key = 0; key < KEYS; key += kBlockSide) {
         multiply_block(
             scores, key / kTileSize, queries, dim / kTileSize,
-            keys.template block<true>(key, slice * kKeyDims + dim, lane));
+            keys.template block<true>(slice, key, dim, lane));
       }
     }
     return scores;
@@ -130,7 +130,7 @@ struct StagedAccumulator {
       for (int dim = 0; dim < kValueDims; dim += kBlockSide) {
         multiply_block(
             outputs, dim / kTileSize, weights, key / kTileSize,
-            values.template block<false>(key, slice * kValueDims + dim, lane));
+            values.template block<false>(slice, key, dim, lane));
       }
     }
   }

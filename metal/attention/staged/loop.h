@@ -23,6 +23,7 @@ struct StagedLoop {
   struct Memory {
     Buffers buffers;
     PartialScores<kSlices, Sizes::kRowTiles, Own::kKeyTiles> scores[Sizes::kSimdgroups / kSlices];
+    ParkedTask parked[Sizes::kSimdgroups];
     int findings[Sizes::kSimdgroups];
   };
 
@@ -52,6 +53,7 @@ struct StagedLoop {
     const bool has_rows = own.first_row < task.tile.count;
     bool met_non_finite = false;
 
+    task.park(memory.parked);
     int stage = 0;
     for (int step = first_step; step < end; step += KEYS) {
       const bool is_masked = task.is_masked(step, KEYS);
@@ -94,6 +96,7 @@ struct StagedLoop {
       stage = stage == kSteps - 1 ? 0 : stage + 1;
     }
 
+    task.unpark(memory.parked);
     const bool poisoned = task.template is_poisoned<Sizes::kThreads>(params);
     const int findings = gather_findings(
         (poisoned ? kPoisoned : 0) | (simd_any(met_non_finite) ? kMetNonFinite : 0), task, memory);

@@ -111,12 +111,10 @@ struct Accumulator {
       int first_tile,
       const thread typename Products::Weights& weights,
       bool is_masked) thread {
-    if (first_tile < Values::kTiles) {
-      if (is_masked && Format::kNonFiniteBits != 0) {
-        met_non_finite = make_finite<Format>(values.elements) != 0 || met_non_finite;
-      }
-      products.add_values(values, first_tile, weights);
+    if (is_masked && Format::kNonFiniteBits != 0) {
+      met_non_finite = make_finite<Format>(values.elements) != 0 || met_non_finite;
     }
+    products.add_values(values, first_tile, weights);
   }
 
   // Adds a key's infinite and NaN values to the rows that see it.

@@ -31,27 +31,29 @@ struct StreamedLoop {
     const constant AttentionParams& params = tiled.attention;
     const Lane lane = lane_at(task.lane_index);
     const Range keys = task.addressing.keys;
-    const Team team = team_of<Sizes::kSimdgroups, kSlices, Sizes::kRowTiles * kTileSize>(
-        task.simdgroup, task.tile.count);
+    Team team = team_for(task);
     Own own;
     own.start(params, task, team.first_row, team.slice * kKeyDims, lane);
 
-    const int first_step = (keys.begin / kStepKeys + team.member) * kStepKeys;
+    task.park(memory.parked);
     // Slices meet at a barrier in each step, so then all simdgroups take equally many steps.
     const int end = keys.end + (kSlices > 1 ? team.member * kStepKeys : 0);
     if (keys.begin < keys.end && (kSlices > 1 || team.first_row < task.tile.count)) {
       int parity = 0;
-      for (int step = first_step; step < end; step += team.size * kStepKeys, parity ^= 1) {
+      for (int step = first_step(keys, team); step < end;
+           step += team.size * kStepKeys, parity ^= 1) {
         const int group = task.simdgroup & (Sizes::kSimdgroups / kSlices - 1);
         attend(params, task, own, team.slice, step, memory.buffer.scores[parity][group], lane);
       }
     }
 
+    task.unpark(memory.parked);
+    team = team_for(task);
     if (simd_any(own.met_non_finite)) {
       NO_UNROLL
       for (int key = keys.begin; key < keys.end; ++key) {
         const int step = key / kStepKeys * kStepKeys;
-        if (((step - first_step) & (team.size * kStepKeys - 1)) == 0 &&
+        if (((step - first_step(keys, team)) & (team.size * kStepKeys - 1)) == 0 &&
             task.is_masked(step, kStepKeys)) {
           own.add_non_finite(params, task, key, team.slice * kValueDims, lane);
         }
@@ -65,6 +67,15 @@ struct StreamedLoop {
   }
 
  private:
+  static METAL_FUNC Team team_for(const thread Work& task) {
+    return team_of<Sizes::kSimdgroups, kSlices, Sizes::kRowTiles * kTileSize>(
+        task.simdgroup, task.tile.count);
+  }
+
+  static METAL_FUNC int first_step(Range keys, Team team) {
+    return (keys.begin / kStepKeys + team.member) * kStepKeys;
+  }
+
   // Takes in the 16 keys from `step` on.
   static METAL_FUNC void attend(
       const constant AttentionParams& params,
@@ -80,7 +91,9 @@ struct StreamedLoop {
     keys.first_dim = slice * kKeyDims;
     values.first_dim = slice * kValueDims;
     keys.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
-    values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
+    if (use_early_loads) {
+      values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
+    }
 
     // Few values wait for memory together with the keys. More take the keys' registers after them,
     // and still all at once: memory is slower to give a row in two halves. To ask for all of K and
@@ -91,11 +104,8 @@ struct StreamedLoop {
       early[0] = values.load(params, 0, lane);
     }
     typename Own::Scores scores = own.multiply_keys(params, keys, lane);
-    if (!use_early_loads || !kAreFew) {
-      hold_back_loads();
+    if (use_early_loads && !kAreFew) {
       early[0] = values.load(params, 0, lane);
-    }
-    if (use_early_loads) {
       early[1] = values.load(params, kChunk, lane);
     }
 
@@ -106,14 +116,16 @@ struct StreamedLoop {
     }
     const typename Products::Weights weights = own.weigh(params, keys, scores, step, lane);
 
-    const bool is_masked = task.is_masked(step, kStepKeys);
-    own.add_values(early[0], 0, weights, is_masked);
-    UNROLL
-    for (int first = kChunk; first < Values::kTiles; first += kChunk) {
+    if (!use_early_loads) {
       hold_back_loads();
-      const bool is_loaded = use_early_loads && first == kChunk;
+      values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
+    }
+    UNROLL
+    for (int i = 0; i * kChunk < Values::kTiles; ++i) {
+      hold_back_loads();
       own.add_values(
-          is_loaded ? early[1] : values.load(params, first, lane), first, weights, is_masked);
+          use_early_loads && i < 2 ? early[i % 2] : values.load(params, i * kChunk, lane),
+          i * kChunk, weights, task.is_masked(step, kStepKeys));
     }
   }
 };

@@ -49,6 +49,7 @@ struct Exchange {
   };
 
   Buffer buffer;
+  ParkedTask parked[SIMDGROUPS];
   int poisoned[SIMDGROUPS];
   float references[SIMDGROUPS][ROW_TILES * kTileSize];
   float sums[SIMDGROUPS][ROW_TILES * kTileSize];
