@@ -4,11 +4,15 @@
 
 #include <memory>
 #include <stdexcept>
+#include <vector>
 
 #include "gpu/sources.h"
+#include "launchers/cuda/disk_cache.h"
 
 namespace mlx_paged::gpu {
 namespace {
+
+using Options = std::vector<const char*>;
 
 void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) {
@@ -22,6 +26,39 @@ std::string compile_log(nvrtcProgram program) {
   std::string log(size, '\0');
   check(nvrtcGetProgramLog(program, log.data()));
   return log;
+}
+
+Cubin compile(const Kernel& kernel, const std::string& source, const Options& options) {
+  nvrtcProgram program = nullptr;
+  check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
+      &program, nvrtcDestroyProgram);
+
+  const std::string name = kernel.template_id();
+  check(nvrtcAddNameExpression(program, name.c_str()));
+  if (nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+    throw std::runtime_error(
+        "[mlx_paged] Cannot compile " + kernel.host_name() + ":\n" + compile_log(program));
+  }
+
+  const char* entry = nullptr;
+  check(nvrtcGetLoweredName(program, name.c_str(), &entry));
+  size_t size = 0;
+  check(nvrtcGetCUBINSize(program, &size));
+  Cubin cubin{std::string(size, '\0'), entry};
+  check(nvrtcGetCUBIN(program, cubin.image.data()));
+  return cubin;
+}
+
+// All that the result of `compile` depends on.
+std::string cache_key(const Kernel& kernel, const std::string& source, const Options& options) {
+  int major = 0, minor = 0;
+  check(nvrtcVersion(&major, &minor));
+  std::string key = "NVRTC " + std::to_string(major) + "." + std::to_string(minor);
+  for (const char* option : options) {
+    key += std::string(" ") + option;
+  }
+  return key + "\n" + kernel.template_id() + "\n" + source;
 }
 
 } // namespace
@@ -44,26 +81,18 @@ Cubin compile_cuda(const Kernel& kernel, uint32_t slots_by_value, int architectu
   }
   source += cuda_source(kernel.header);
 
-  nvrtcProgram program = nullptr;
-  check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr));
-  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
-      &program, nvrtcDestroyProgram);
-
-  const std::string name = kernel.template_id();
-  check(nvrtcAddNameExpression(program, name.c_str()));
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
-  const char* options[] = {"-std=c++17", "-default-device", target.c_str()};
-  if (nvrtcCompileProgram(program, std::size(options), options) != NVRTC_SUCCESS) {
-    throw std::runtime_error(
-        "[mlx_paged] Cannot compile " + kernel.host_name() + ":\n" + compile_log(program));
-  }
+  const Options options = {"-std=c++17", "-default-device", target.c_str()};
 
-  const char* entry = nullptr;
-  check(nvrtcGetLoweredName(program, name.c_str(), &entry));
-  size_t size = 0;
-  check(nvrtcGetCUBINSize(program, &size));
-  Cubin cubin{std::string(size, '\0'), entry};
-  check(nvrtcGetCUBIN(program, cubin.image.data()));
+  // A stored kernel is its entry's name, a newline, and its image.
+  const DiskCache cache("cuda");
+  const std::string key = cache_key(kernel, source, options);
+  if (const std::optional<std::string> stored = cache.read(key)) {
+    const size_t name_end = stored->find('\n');
+    return {stored->substr(name_end + 1), stored->substr(0, name_end)};
+  }
+  Cubin cubin = compile(kernel, source, options);
+  cache.write(key, cubin.entry + "\n" + cubin.image);
   return cubin;
 }
 

@@ -1,4 +1,4 @@
-// Compiles the translated Metal source with NVRTC. It needs no GPU.
+// Compiles the translated Metal source with NVRTC, and keeps the result on disk. It needs no GPU.
 
 #pragma once
 
