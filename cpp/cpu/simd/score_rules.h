@@ -64,7 +64,9 @@ class ScoreRules {
   // Hidden keys, and the lanes past the last key, get -inf whatever their score was.
   [[gnu::noinline]] void apply(int kv_head, Range keys, float* scores) const {
     if (const float cap = params_->score.softcap; cap != 0) {
-      transform(keys, scores, [cap, inverse = 1 / cap](Floats score, const Column&, Ints) {
+      // An infinite inverse, of a subnormal cap, would turn a score of zero into NaN.
+      const float inverse = std::min(1 / cap, std::numeric_limits<float>::max());
+      transform(keys, scores, [cap, inverse](Floats score, const Column&, Ints) {
         return cap * tanh(score * inverse);
       });
     }
