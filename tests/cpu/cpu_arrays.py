@@ -7,6 +7,7 @@ from mlx_paged._testing.reference import TOLERANCES, decode_bytes, relative_erro
 TYPES = ["float32", "float16", "bfloat16"]  # in the order of FloatType
 FORMATS = ["plain", "int8", "uint8", "fp8"]  # in the order of CacheFormat
 LAYOUTS = ["plain", "heads_inside", "packed", "odd_pack", "transposed", "reversed"]
+LARGEST = {"float32": (2 - 2**-23) * 2.0**127, "bfloat16": (2 - 2**-7) * 2.0**127}
 
 
 def encode(values: np.ndarray, dtype: str) -> np.ndarray:

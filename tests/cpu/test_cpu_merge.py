@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from cpu_arrays import TYPES, assert_rows_close, decode, encode, scattered, strides
+from cpu_arrays import LARGEST, TYPES, assert_rows_close, decode, encode, scattered, strides
+from cpu_builds import Kernels
 from structs import c_type
 
 from mlx_paged._testing import reference as _reference
@@ -37,8 +38,28 @@ def test_every_code_converts_and_rounds_to_nearest_even(kernels, dtype, steps):
     """Equal weights give the mean of a code and the next: exact, a tie, or nearer to one."""
     codes = np.arange(2**16, dtype=np.uint16).reshape(1, 256, 256)
     outs = np.stack([codes + step for step in steps]).view(encode(0, dtype).dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        mean = decode(outs).astype(np.float32).sum(0) / len(steps)
+    with np.errstate(invalid="ignore"):
+        mean = decode(outs).mean(0)
     expected = np.where(np.isnan(mean), np.nan, decode(encode(mean, dtype)))
     out, _ = merge(kernels, dtype, outs, np.zeros(outs.shape[:3], np.float32))
     np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("dtype", LARGEST)
+@pytest.mark.parametrize("states", [2, 41])
+def test_the_mean_of_the_largest_numbers_is_finite(
+    kernels: Kernels, dtype: str, states: int
+) -> None:
+    row = encode(np.array([1, -1, 0.03, 1e-38]) * LARGEST[dtype], dtype)
+    lses = np.random.default_rng(0).normal(size=(states, 50, 1)).astype(np.float32)
+    out, _ = merge(kernels, dtype, np.tile(row, (states, 50, 1, 1)), lses)
+    assert_rows_close(out[..., None], decode(row)[:, None], dtype)
+
+
+@pytest.mark.parametrize(
+    ("lses", "mean"), [((3e38, 2.5e38), 1), ((-3e38, 3e38), 3), ((3e38, 3e38), 2)], ids=str
+)
+def test_huge_lse(kernels: Kernels, lses: tuple[float, float], mean: float) -> None:
+    outs = np.float32([1, 3]).reshape(2, 1, 1, 1)
+    out, lse = merge(kernels, "float32", outs, np.float32(lses).reshape(2, 1, 1))
+    assert (out.item(), lse.item()) == (mean, np.float32(3e38))

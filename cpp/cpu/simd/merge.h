@@ -26,17 +26,20 @@ inline void merge_states(
       const int dims = std::min<int>(kMaxHeadSize, params.value_dim - dim);
       const int64_t first =
           token * params.outs.token + head * params.outs.head + dim * params.outs.dim;
-      merged.clear(dims);
-      for (int state = 0; state < params.num_states; ++state) {
-        if (const float state_lse = row_lses[state * params.lses_state_stride];
-            state_lse != -kInfinity) {
-          alignas(Floats) float output[kMaxHeadSize];
-          decode_row(
-              type, outs, first + state * params.outs_state_stride, params.outs.dim, dims, 1,
-              output);
-          merged.merge(state_lse, 1, output);
+      sum_without_overflow([&](float factor) INLINE {
+        merged.clear(dims, factor);
+        for (int state = 0; state < params.num_states; ++state) {
+          if (const float state_lse = row_lses[state * params.lses_state_stride];
+              state_lse != -kInfinity) {
+            alignas(Floats) float output[kMaxHeadSize];
+            decode_row(
+                type, outs, first + state * params.outs_state_stride, params.outs.dim, dims, factor,
+                output);
+            merged.merge(state_lse, 1, output);
+          }
         }
-      }
+        return merged.is_moderate();
+      });
       merged.write_output(type, out, row * params.value_dim + dim);
       dim += dims;
     } while (dim < params.value_dim);

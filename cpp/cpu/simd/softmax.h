@@ -13,17 +13,33 @@ namespace mlx_paged::cpu::ISA {
 
 constexpr float kNoLogit = std::numeric_limits<float>::lowest();
 
+// A sum of weighted values can overflow although their mean is finite. So sums that come out huge
+// are made again, with every weight times this. It leaves room for 2^30 keys, each an 8-bit code of
+// under 2^9 times the largest scale. Used always, it would push small values into the subnormals.
+constexpr float kShrink = 0x1p-40f;
+
+// Calls sum(factor), which returns whether its RowStates are moderate: with 1, and then if need be
+// with kShrink.
+template <class Sum>
+INLINE inline void sum_without_overflow(Sum sum) {
+  for (float factor = 1; !sum(factor) && factor == 1;) {
+    factor = kShrink;
+  }
+}
+
 // One row's attention to some of its keys.
 class RowState {
  public:
-  void clear(int dims) {
+  // `factor` is 1 or kShrink. The output is kept times it, and the sum of the weights is not.
+  void clear(int dims, float factor = 1) {
     dims_ = dims;
+    factor_ = factor;
     max_ = kNoLogit;
     sum_ = 0;
     std::fill_n(output_, vectors_for(dims) * kLanes, 0.0f);
   }
 
-  // Joins the state of other keys. Null stands for an output of zeros.
+  // Joins the state of other keys, whose output has our factor. Null stands for an output of zeros.
   void merge(float max, float sum, const float* output) {
     const bool is_larger = max > max_;
     const float ratio = std::exp(is_larger ? max_ - max : max - max_);
@@ -37,17 +53,60 @@ class RowState {
     }
   }
 
-  void merge(const RowState& other) { merge(other.max_, other.sum_, other.output_); }
+  // May shrink `other`.
+  void merge(RowState& other) {
+    if (factor_ != other.factor_) [[unlikely]] {
+      (factor_ == 1 ? *this : other).shrink();
+    }
+    merge(other.max_, other.sum_, other.output_);
+  }
+
+  // Whether the output is finite, and so small that any number of such states can be merged.
+  bool is_moderate() const {
+    Ints largest{}; // as integers, NaN is larger than any number
+    for (int i = 0; i < dims_; i += kLanes) {
+      largest = max(largest, Ints(abs(load(output_ + i))));
+    }
+    return periodic_max(largest, 1)[0] < std::bit_cast<int32_t>(0x1p127f * kShrink);
+  }
 
   float lse() const { return max_ + std::log(sum_); }
 
   void write_output(FloatType type, void* array, int64_t first) const {
-    encode_row(type, array, first, dims_, sum_ == 0 ? 0 : 1 / sum_, output_);
+    const float inverse = sum_ == 0 ? 0 : 1 / sum_;
+    if (factor_ == 1) [[likely]] {
+      encode_row(type, array, first, dims_, inverse, output_);
+    } else {
+      write_shrunk(type, array, first, inverse);
+    }
   }
 
  private:
+  void shrink() {
+    factor_ = kShrink;
+    for (int i = 0; i < dims_; i += kLanes) {
+      store(output_ + i, load(output_ + i) * kShrink);
+    }
+  }
+
+  // Rounding errors can lift a mean of the largest numbers just past them, which must not give inf.
+  [[gnu::noinline]] void write_shrunk(
+      FloatType type, void* array, int64_t first, float inverse) const {
+    const float largest =
+        kShrink * (type == FloatType::bfloat16 ? 0x1.fep127f : std::numeric_limits<float>::max());
+    alignas(Floats) Row means;
+    for (int i = 0; i < dims_; i += kLanes) {
+      const Floats mean = load(output_ + i) * inverse;
+      const Floats size = abs(mean);
+      const Floats capped = size > largest ? copy_sign(splat(largest), mean) : mean;
+      store(means + i, size < 1.01f * largest ? capped : mean);
+    }
+    encode_row(type, array, first, dims_, 1 / kShrink, means);
+  }
+
   alignas(Floats) float output_[kMaxHeadSize];
   int dims_;
+  float factor_;
   float max_;
   float sum_;
 };

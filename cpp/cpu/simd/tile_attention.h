@@ -43,6 +43,20 @@ class TileAttention {
 
   template <class Format>
   void run(Range keys, HeadStates states) {
+    sum_without_overflow([&](float factor) {
+      weight_factor_ = factor;
+      sum_keys<Format>(keys, states);
+      return are_moderate(states);
+    });
+  }
+
+ private:
+  // Keys are summed into tiles, tiles into chunks, and chunks into the state. No sum then has
+  // many terms, and float32 stays accurate at any context length.
+  static constexpr int kChunkTiles = 64;
+
+  template <class Format>
+  void sum_keys(Range keys, HeadStates states) {
     const Addressing addressing(params_, arrays_, tile_.sequence_index, tile_.sequence.length);
     TilePlaces places(addressing, keys);
     TileReader<Format> k(keys_of(params_, arrays_), places, work_.keys);
@@ -58,11 +72,6 @@ class TileAttention {
       end_chunk(states);
     }
   }
-
- private:
-  // Keys are summed into tiles, tiles into chunks, and chunks into the state. No sum then has
-  // many terms, and float32 stays accurate at any context length.
-  static constexpr int kChunkTiles = 64;
 
   template <class Format>
   struct Step {
@@ -85,9 +94,20 @@ class TileAttention {
   [[gnu::noinline]] void clear(HeadStates states) const {
     for (int index = 0; index < kv_heads_.end - kv_heads_.begin; ++index) {
       for (int row = 0; row < tile_.num_rows; ++row) {
-        states.of(index)[row].clear(params_.value_dim);
+        states.of(index)[row].clear(params_.value_dim, weight_factor_);
       }
     }
+  }
+
+  [[gnu::noinline]] bool are_moderate(HeadStates states) const {
+    for (int index = 0; index < kv_heads_.end - kv_heads_.begin; ++index) {
+      for (int row = 0; row < tile_.num_rows; ++row) {
+        if (!states.of(index)[row].is_moderate()) {
+          return false;
+        }
+      }
+    }
+    return true;
   }
 
   [[gnu::noinline]] void begin_chunk() const {
@@ -161,7 +181,7 @@ class TileAttention {
       return;
     }
     softmax_of(step.kv_head, index).update(count, work_.scores, work_.rescale);
-    step.values.template apply_scales<Width>(panel, count, 1, work_.scores);
+    step.values.template apply_scales<Width>(panel, count, weight_factor_, work_.scores);
     float* outputs = output_of(step.kv_head, panel.rows.begin);
     // All of the tile's keys count here, since a pair may reach past the last that the panel sees.
     if (rules.hides_any(step.range) && !step.values.is_finite()) [[unlikely]] {
@@ -221,6 +241,7 @@ class TileAttention {
   const TileScores scores_;
   const int output_stride_;
   TileBuffer* packed_values_;
+  float weight_factor_;
 };
 
 } // namespace mlx_paged::cpu::ISA

@@ -105,20 +105,20 @@ inline CacheView values_of(const AttentionParams& params, const AttentionArrays&
 
 // Sets scales[key] for a tile's keys, and a vector of zeros after them.
 [[gnu::noinline]] inline void read_scales(
-    const CacheView& cache, const TilePlaces& places, int head, float unit, float* scales) {
+    const CacheView& cache, const TilePlaces& places, int head, float* scales) {
   const int64_t stride = cache.scales ? cache.scale_layout.slot_stride : 0;
   places.for_each_span([&](int first, SlotSpan span) {
     const float* source = cache.scales ? cache.scale_at(span, head) : &cache.scale_layout.value;
     float* target = scales + first;
     int i = 0;
     for (; stride == 0 && i < span.count; i += kLanes) {
-      store(target + i, splat(*source * unit));
+      store(target + i, splat(*source));
     }
     for (; stride == 1 && i + kLanes <= span.count; i += kLanes) {
-      store(target + i, load(source + i) * unit);
+      store(target + i, load(source + i));
     }
     for (; i < span.count; ++i) {
-      target[i] = source[i * stride] * unit;
+      target[i] = source[i * stride];
     }
   });
   store(scales + (places.keys().end - places.keys().begin), Floats{});
@@ -157,7 +157,7 @@ class TileReader {
   const Tile<Format>& read(int head) {
     tile_.origin = is_staged_ ? stage(head) : origin_of(head);
     if constexpr (kIsScaled<Format>) {
-      read_scales(cache_, places_, head, Format::kUnit, tile_.scales);
+      read_scales(cache_, places_, head, tile_.scales);
     }
     return tile_;
   }

@@ -27,7 +27,8 @@ struct Tile {
 
   const Stored* origin;
   int64_t offsets[kTileKeys];
-  // With the format's unit, and padded so that a vector can be loaded at any key.
+  // Without the format's unit, which could overflow them. Padded so that a vector can be loaded at
+  // any key.
   float scales[kIsScaled<Format> ? kTileKeys + kLanes : 1];
   int count;
   int vectors; // per key
@@ -51,6 +52,9 @@ struct Tile {
   void apply_scales(Panel panel, int num_keys, float factor, float* scores) const {
     if (!kIsScaled<Format> && factor == 1) {
       return;
+    }
+    if constexpr (kIsScaled<Format>) {
+      factor *= Format::kUnit;
     }
     if constexpr (Width == kWide) {
       for (int key = 0; key < num_keys; ++key) {
