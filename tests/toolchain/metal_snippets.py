@@ -19,6 +19,9 @@ MLX_KERNELS = "mlx/backend/metal/kernels"
 
 COMMON = translate.flatten("common.h", [ROOT / "metal"])
 
+# Before a source, makes the fast float functions honour infinity and NaN.
+LENIENT_MATH = "#define __MSL_LENIENT_MATH\n"
+
 PARAMETERS = """
     const device float* x [[buffer(1)]],
     device float* out [[buffer(2)]],

@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import numpy as np
 import pytest
-from metal_snippets import COMMON, PARAMETERS, kernel, linux_only, mlx_source, simulate
+from metal_snippets import (
+    COMMON,
+    LENIENT_MATH,
+    PARAMETERS,
+    kernel,
+    linux_only,
+    mlx_source,
+    simulate,
+)
 
 from mlx_paged import _ext
 from mlx_paged._toolchain import clang, simulator, translate
@@ -185,7 +193,7 @@ def test_mlx_decode_kernel(monkeypatch, unchecked, window):
     out = mx.array(np.zeros_like(q))
 
     _ext.simulate(
-        translate.to_clang(COMMON + limits + mlx_source("sdpa_vector.h")),
+        translate.to_clang(LENIENT_MATH + COMMON + limits + mlx_source("sdpa_vector.h")),
         function="sdpa_vector",
         template_arguments=f"float, {dim}",
         constants={**dict.fromkeys(range(20, 26), False), 27: window},

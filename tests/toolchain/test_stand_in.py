@@ -22,6 +22,8 @@ SPECIFIED = {
     "fast::sqrt",
     "fast::tanh",
     "precise::exp2",
+    "precise::max",
+    "precise::min",
 }
 
 # In neither, but in published Metal kernels.
