@@ -7,7 +7,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_paged._testing.bandwidth import measure_bandwidth
-from mlx_paged._testing.decode import Case, checked_layers, measure
+from mlx_paged._testing.cases import Case, checked_layers, measure, time_in_turns
 from mlx_paged._testing.problems import compare, to_numpy
 from mlx_paged._testing.timing import chain, enqueue
 
@@ -17,7 +17,7 @@ Figures = dict[str, float]
 
 # Too few for MLX to make the host wait for the device.
 HOST_CALLS = 32 if ON_GPU else 4
-REPEATS, BANDWIDTH_REPEATS = 9, 5
+REPEATS, BANDWIDTH_REPEATS = 3 if ON_GPU else 9, 5
 
 
 def paged(case: Case, timed: bool) -> Figures:
@@ -36,23 +36,47 @@ def paged(case: Case, timed: bool) -> Figures:
     return figures
 
 
+def checked(case: Case, timed: bool) -> Workload:
+    workload = case.workload(copies=0 if timed else 1)
+    workload.check_exactly(workload.paged()(workload.q, 0))
+    return workload
+
+
+def paged_alone(case: Case, timed: bool) -> Figures:
+    """Ours, with no plan and no peer. A mixed batch takes turns with its two parts."""
+    cases = [case]
+    if case.decodes:
+        chunk = case._replace(decodes=0)
+        cases += [chunk, chunk._replace(sequences=case.decodes, queries=1)]
+    workload, *parts = (checked(x, timed) for x in cases)
+    if not timed:
+        return {}
+    seconds, *apart = time_in_turns([(x.paged(), x.q) for x in (workload, *parts)])
+    figures = {"bytes": workload.nbytes, "working_bytes": working_bytes(workload)}
+    return {**figures, "seconds": seconds, **({"apart_seconds": sum(apart)} if apart else {})}
+
+
+def mlx_sdpa(case: Case, timed: bool) -> Figures:
+    """It also checks every row of ours."""
+    workload = case.workload(copies=0 if timed else 1)
+    _, sdpa = checked_layers(workload)
+    return {"sdpa_seconds": time_layer(sdpa, workload.dense_q()) if timed else 0}
+
+
 def beside_bandwidth(case: Case, timed: bool) -> Figures:
     """A case's share of the bandwidth of that moment, which on a shared CPU can halve in a run."""
-    workload = case.workload(copies=0 if timed else 1)
+    workload = checked(case, timed)
 
     def share() -> float:
         best = max(measure_bandwidth().values())
         return workload.nbytes / time_layer(workload.paged(), workload.q) / best
 
-    workload.check_exactly(workload.paged()(workload.q, 0))
     return {"share": statistics.median(share() for _ in range(BANDWIDTH_REPEATS if timed else 1))}
 
 
 def interleaved(pair: tuple[Case, Case], timed: bool) -> Figures:
     """A case's time over its baseline's. A shared CPU drifts too much to time them apart."""
-    workloads = [case.workload(copies=0 if timed else 1) for case in pair]
-    for workload in workloads:
-        workload.check_exactly(workload.paged()(workload.q, 0))
+    workloads = [checked(case, timed) for case in pair]
     times = [
         [time_layer(x.paged(), x.q) for x in workloads] for _ in range(REPEATS if timed else 1)
     ]
@@ -103,6 +127,15 @@ def metal_kernel(case: Case, timed: bool) -> Figures:
     return time_peer("metal", case, timed, make_layer)
 
 
+def steel_kernel(case: Case, timed: bool) -> Figures:
+    from .peers.steel_peer import steel_attention
+
+    def make_layer(workload: Workload) -> Layer:
+        return steel_attention(workload.dense_q(), workload.dense_caches(copies=0))
+
+    return time_peer("metal", case, timed, make_layer)
+
+
 def mlx_lm_8_bit(case: Case, timed: bool) -> Figures:
     from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
@@ -120,9 +153,17 @@ def mlx_lm_8_bit(case: Case, timed: bool) -> Figures:
 
 
 def torch_sdpa(case: Case, timed: bool) -> Figures:
+    """With cuDNN on a GPU, and else as torch chooses."""
     from .peers import torch_peer
 
-    return {"torch_seconds": torch_peer.decode(case, timed)}
+    backend = "CUDNN_ATTENTION" if ON_GPU else None
+    return {"torch_seconds": torch_peer.attention(case, timed, backend)}
+
+
+def flash_attention(case: Case, timed: bool) -> Figures:
+    from .peers import torch_peer
+
+    return {"flash_seconds": torch_peer.attention(case, timed, torch_peer.FLASH)}
 
 
 def bandwidth(_: None, timed: bool) -> Figures:

@@ -1,4 +1,4 @@
-"""Decode over batch sizes, contexts, heads, formats and layouts, against its peers and targets."""
+"""Decodes, prompts, chunks and drafts of many shapes, against their peers and targets."""
 
 import argparse
 import json
@@ -17,38 +17,21 @@ import mlx.core as mx
 from mlx_paged import __version__
 from mlx_paged._base import device, tuning
 from mlx_paged._build import MLX_VERSION
-from mlx_paged._testing.decode import CPU_SHRINK, EIGHT_BIT, Case
+from mlx_paged._testing.cases import CPU_SHRINK, EIGHT_BIT, Case
 from mlx_paged._testing.report import describe_error, progress
 from mlx_paged._testing.workload import release_memory
 
 from ..harness import KV_HEADS, ON_GPU
 from . import contenders, sweep_report
+from .sweep_cases import CORE_SHAPES, HOST_CASES, STEEL_SHAPE, SUITES, TENFOLD
 
-K = 1024
 LARGE_BYTES = 512 * 2**20 // (1 if ON_GPU else CPU_SHRINK)
 ON_CUDA = ON_GPU and mx.cuda.is_available()
 # Of GPU memory, for one of our processes and its share of the peers'.
 WORKER_BYTES = 12 * 2**30
 MOST_WORKERS = 6
-
-TENFOLD = {"base": Case(8, 2560), "context": Case(8, 25600), "batch": Case(80, 2560)}
-CASES = [
-    *(Case(1, tokens) for tokens in (128, K, 8 * K, 32 * K, 128 * K)),
-    *(Case(*shape) for shape in [(8, 512), (8, 8 * K), (8, 16 * K), (32, 128), (64, 2 * K)]),
-    *(Case(256, tokens) for tokens in (128, K)),
-    *TENFOLD.values(),
-    *(Case(8, 16 * K, group) for group in (1, 2, 8, 16)),
-    Case(1, 4 * K, group=1),
-    Case(16, 16 * K, head_dim=64),
-    Case(4, K, group=8, head_dim=64),
-    Case(8, 8 * K, head_dim=256),
-    Case(4, K, group=2, head_dim=256),
-    *(Case(8, 16 * K, cache=cache) for cache in ("float16", "float32", *EIGHT_BIT)),
-    *(Case(*shape, cache=x) for shape in [(8, 8 * K), (64, 2 * K)] for x in ("int8", "fp8")),
-    *(Case(8, 16 * K, layout=layout) for layout in ("vLLM", "FlashAttention", "dense")),
-]
-# On a GPU, one launch and the most that a call makes. On a CPU, next to no arithmetic.
-HOST_CASES = [Case(1, 128), Case(8, 512)] if ON_GPU else [Case(1, 16, group=1, head_dim=64)]
+# Neither FlashAttention-2 nor cuDNN takes wider heads.
+WIDEST_PEER_HEAD = 256
 
 
 class Job(NamedTuple):
@@ -72,11 +55,47 @@ def baseline_of(case: Case) -> Case | None:
     return base if case in tenfold else None
 
 
-def list_jobs(cases: list[Case], workers: int) -> list[Job]:
+def list_jobs(suites: dict[str, list[Case]], workers: int, peers: bool) -> list[Job]:
     """`workers` processes share our cases, and half as many those of a peer that compiles."""
     jobs = [Job("bandwidth", contenders.bandwidth, None, "paged 0")]
+    decodes, shapes = suites.get("decode", []), suites.get("shapes", [])
+    if not peers:
+        cases = [("cases", x) for x in decodes] + [("shapes", x) for x in shapes]
+        return jobs + [
+            Job(section, contenders.paged_alone, case, f"paged {index % workers}")
+            for index, (section, case) in enumerate(cases)
+        ]
     if ON_CUDA:
         jobs.append(Job("bandwidth", contenders.torch_bandwidth, None, "torch 0"))
+    return jobs + (decode_jobs(decodes, workers) if decodes else []) + shape_jobs(shapes, workers)
+
+
+def shape_jobs(cases: list[Case], workers: int) -> list[Job]:
+    """A case's peers follow it at once, so that they meet the same clock and load."""
+    jobs = []
+    for index, case in enumerate(cases):
+        ours, torch = f"paged {index % workers}", f"torch {index % min(workers, 2)}"
+        jobs.append(Job("shapes", contenders.paged_alone, case, ours))
+        if case.cache in EIGHT_BIT or case.layout != "paged":
+            baseline = case._replace(cache="bfloat16", layout="paged")
+            jobs.append(Job("shapes", contenders.interleaved, case, ours, baseline))
+            continue
+        if case.decodes:
+            continue
+        has_cudnn = ON_CUDA and case.head_dim <= WIDEST_PEER_HEAD
+        if has_cudnn:
+            jobs.append(Job("shapes", contenders.flash_attention, case, torch))
+        if has_cudnn or not ON_GPU:
+            jobs.append(Job("shapes", contenders.torch_sdpa, case, torch))
+        if ON_GPU and not case.ragged:
+            jobs.append(Job("shapes", contenders.mlx_sdpa, case, ours))
+        if ON_CUDA and case == STEEL_SHAPE:
+            jobs.append(Job("shapes", contenders.steel_kernel, case, "metal 0"))
+    return jobs
+
+
+def decode_jobs(cases: list[Case], workers: int) -> list[Job]:
+    jobs = []
     for index, case in enumerate(cases):
         jobs.append(Job("cases", contenders.paged, case, f"paged {index % workers}"))
         if not ON_GPU and (is_large(case) or case.cache in EIGHT_BIT):
@@ -141,7 +160,9 @@ def sweep(jobs: list[Job], warm_up: bool, path: Path) -> dict[str, Any]:
         "large_bytes": LARGE_BYTES,
         "tenfold": {name: str(case.for_device()) for name, case in TENFOLD.items()},
         "bandwidth": {},
+        "core_shapes": [str(case) for case in CORE_SHAPES],
         "cases": {},
+        "shapes": {},
         "host": {},
         "failures": [],
     }
@@ -174,7 +195,12 @@ def most_workers() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path, help="where the figures go, after each job")
-    parser.add_argument("--only", default="", help="the cases with this in their name")
+    parser.add_argument("--suite", choices=SUITES, help="default: both")
+    parser.add_argument(
+        "--only", action="append", help="the cases with this in their name; may be repeated"
+    )
+    parser.add_argument("--core", action="store_true", help="only the shapes that have targets")
+    parser.add_argument("--no-peers", action="store_true", help="time only ours, which is quick")
     parser.add_argument(
         "--workers",
         type=int,
@@ -182,11 +208,18 @@ def main() -> None:
         help="processes for our cases; above 1, all is compiled first. Default: %(default)s",
     )
     arguments = parser.parse_args()
-    cases = [x for x in dict.fromkeys(map(Case.for_device, CASES)) if arguments.only in str(x)]
-    if not cases or arguments.workers < 1:
-        parser.error("--only must match a case, and --workers be at least 1")
+
+    def is_wanted(case: Case) -> bool:
+        is_named = any(part in str(case) for part in arguments.only or [""])
+        return is_named and (not arguments.core or case in CORE_SHAPES)
+
+    names = [arguments.suite] if arguments.suite else SUITES
+    suites = {name: list(filter(is_wanted, SUITES[name])) for name in names}
+    if not any(suites.values()) or arguments.workers < 1:
+        parser.error("the options must leave a case, and --workers be at least 1")
     arguments.json.touch()
-    report = sweep(list_jobs(cases, arguments.workers), arguments.workers > 1, arguments.json)
+    jobs = list_jobs(suites, arguments.workers, not arguments.no_peers)
+    report = sweep(jobs, arguments.workers > 1, arguments.json)
     print(sweep_report.as_text(report), flush=True)
     sys.exit(1 if report["failures"] else 0)
 

@@ -11,7 +11,7 @@ from mlx_paged import _cli
 from mlx_paged._cli import bench as _bench
 from mlx_paged._ops import attention
 from mlx_paged._testing import timing, workload
-from mlx_paged._testing.decode import Case, checked_layers
+from mlx_paged._testing.cases import Case, checked_layers
 
 CASES = [Case(2, 48, group=2, head_dim=64), Case(1, 32, cache="int8")]
 

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.ops import contenders, sweep, sweep_report
 from mlx_paged import _ext
-from mlx_paged._testing.decode import Case
+from mlx_paged._testing.cases import Case
 from mlx_paged._testing.problems import compare, to_numpy
 from mlx_paged._testing.reference import attention
 from mlx_paged._toolchain import translate

@@ -2,50 +2,44 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-import mlx.core as mx
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mlx_paged._testing.decode import SHARPNESS, Case
-from mlx_paged._testing.problems import type_name
+from mlx_paged._testing.cases import SHARPNESS, Case
 from mlx_paged._testing.workload import ROTATED_BYTES, expect_close
 
-from ...harness import KV_HEADS, ON_GPU, median_seconds, time_call
+from ...harness import ON_GPU, median_seconds, time_call
 
 sdpa: Any = torch.nn.functional.scaled_dot_product_attention
 
+FLASH = "FLASH_ATTENTION"
 CALLS_PER_GRAPH = 32
-
-# Each takes `[S, H, 1, D]`. Passing a KV head's query heads as query rows is far the best on a CPU.
-FORMS: dict[str, Callable[[Any, Any, Any], Any]] = {
-    "heads as rows": lambda q, k, v: sdpa(q.view(*k.shape[:2], -1, q.shape[3]), k, v),
-}
-if ON_GPU:
-    FORMS["grouped heads"] = lambda q, k, v: sdpa(q, k, v, enable_gqa=True)
+# Prompts get rounds about as short as ours, so that a GPU's clock sinks no further for the peer.
+LONG_CALLS_PER_GRAPH = 8
 
 
-def to_torch(array: mx.array) -> Any:
-    values = torch.from_numpy(np.array(array.astype(mx.float32)))
-    return values.to(getattr(torch, type_name(array.dtype)))
+class Form(NamedTuple):
+    """One way to ask torch for a case. It takes and gives `[S, H, tokens, D]`, unless packed."""
 
-
-def from_torch(tensor: Any) -> mx.array:
-    return mx.array(tensor.float().numpy())
+    call: Callable[[Any, Any, Any], Any]
+    is_masked: bool = False  # if not, only a sequence's last query has the causal result
+    is_packed: bool = False  # `[tokens, H, D]`
 
 
 def device() -> str:
     return "cuda" if ON_GPU else "cpu"
 
 
-def time_torch(function: Callable[[int], object], copies: int) -> float:
+def time_torch(function: Callable[[int], object], copies: int, calls: int = 0) -> float:
     """Seconds per call. On a GPU a graph is replayed, so that no cost of the host's counts."""
     if not ON_GPU:
-        return time_call(function, copies)
-    calls = math.ceil(CALLS_PER_GRAPH / copies) * copies
+        return time_call(function, 1 if calls else copies)
+    calls = calls or math.ceil(CALLS_PER_GRAPH / copies) * copies
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -76,29 +70,86 @@ def copy_bandwidth() -> float:
     return 2 * ROTATED_BYTES / time_torch(lambda _: target.copy_(source), 1)
 
 
-def decode(case: Case, timed: bool) -> float:
-    """Seconds for the best form that runs: with cuDNN on a GPU, and else as torch chooses."""
-    options = {"dtype": getattr(torch, case.cache), "device": device()}
-    q = SHARPNESS * torch.randn(case.sequences, KV_HEADS * case.group, 1, case.head_dim, **options)
-    k, v = (
-        torch.randn(case.sequences, KV_HEADS, case.tokens, case.head_dim, **options) for _ in "kv"
-    )
+def even_forms(case: Case) -> dict[str, Form]:
+    if case.kind == "prompt":
+        causal = Form(lambda q, k, v: sdpa(q, k, v, is_causal=True, enable_gqa=True), True)
+        return {"causal": causal}
+
+    def heads_as_rows(q: Any, k: Any, v: Any) -> Any:
+        return sdpa(q.view(*k.shape[:2], -1, q.shape[3]), k, v)
+
+    # The mask hides few keys from a chunk, so the peer may leave it out where that is faster.
+    forms = {"heads as rows": Form(heads_as_rows)}  # far the best on a CPU
+    if ON_GPU:
+        forms["grouped heads"] = Form(lambda q, k, v: sdpa(q, k, v, enable_gqa=True))
+    if case.queries > 1:
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        mask = causal_lower_right(case.queries, case.tokens)
+        forms["causal"] = Form(lambda q, k, v: sdpa(q, k, v, mask, enable_gqa=True), True)
+    return forms
+
+
+def ragged_forms(case: Case, backend: str | None) -> dict[str, Form]:
+    """For prompts only."""
+    lengths = case.lengths()
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device())
+
+    def one_by_one(*arrays: Any) -> Any:
+        for prompt in zip(*(x.split(lengths) for x in arrays), strict=True):
+            out = sdpa(*(x.transpose(0, 1)[None] for x in prompt), is_causal=True, enable_gqa=True)
+        return out[0].transpose(0, 1)
+
+    def together(q: Any, k: Any, v: Any) -> Any:
+        batch = offsets, offsets, case.tokens, case.tokens
+        dropout, is_causal, debug = 0.0, True, False
+        kernel = torch.ops.aten._flash_attention_forward
+        return kernel(q, k, v, *batch, dropout, is_causal, debug)[0]
+
+    calls = {"one by one": one_by_one} | ({"together": together} if backend == FLASH else {})
+    return {name: Form(call, is_masked=True, is_packed=True) for name, call in calls.items()}
+
+
+def check(case: Case, form: Form, q: Any, k: Any, v: Any) -> None:
+    """Compares one row of the last head of the last sequence with float64."""
+    hidden = case.queries // 2 if form.is_masked else 0
+    arrays = form.call(q, k, v), q, k, v
+    out, q, k, v = (x[-case.tokens :, -1] if form.is_packed else x[-1, -1] for x in arrays)
+    k, v = (x[: case.tokens - hidden].double() for x in (k, v))
+    scores = (k * q[-1 - hidden].double()).sum(1) * case.head_dim**-0.5
+    expected = (scores.softmax(0)[:, None] * v).sum(0)
+    expect_close(out[-1 - hidden].double().cpu().numpy(), expected.cpu().numpy())
+
+
+def attention(case: Case, timed: bool, backend: str | None) -> float:
+    """Seconds for the best form that runs. `backend` names a member of `SDPBackend`."""
+
+    def draw(heads: int, tokens: int) -> Any:
+        shape = (sum(case.lengths()), heads) if case.ragged else (case.sequences, heads, tokens)
+        return torch.randn(*shape, case.head_dim, dtype=getattr(torch, case.cache), device=device())
+
+    q = SHARPNESS * draw(case.heads, case.queries)
+    k, v = (draw(case.kv_heads, case.tokens) for _ in "kv")
     copies = math.ceil(ROTATED_BYTES / (2 * k.nbytes))
     caches = [(k, v), *((k.clone(), v.clone()) for _ in range(copies - 1))]
-    scores = (k[-1, -1].double() * q[-1, -1].double()).sum(1) * case.head_dim**-0.5
-    expected = (scores.softmax(0)[:, None] * v[-1, -1].double()).sum(0).cpu().numpy()
+    calls = LONG_CALLS_PER_GRAPH if case.kind in ("prompt", "chunk") else 0
 
-    def run(form: Callable[[Any, Any, Any], Any]) -> float:
-        expect_close(form(q, k, v)[-1, -1, -1].double().cpu().numpy(), expected)
-        return time_torch(lambda call: form(q, *caches[call % copies]), copies) if timed else 0
+    def run(form: Form) -> float:
+        check(case, form, q, k, v)
+        if not timed:
+            return 0
+        return time_torch(lambda call: form.call(q, *caches[call % copies]), copies, calls)
 
     times, errors = [], []
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if ON_GPU else contextlib.nullcontext():
-        for name, form in FORMS.items():
+    forms = ragged_forms(case, backend) if case.ragged else even_forms(case)
+    with sdpa_kernel(getattr(SDPBackend, backend)) if backend else contextlib.nullcontext():
+        for name, form in forms.items():
             try:
                 times.append(run(form))
             except RuntimeError as error:
                 errors.append(f"{name}: {error}")
     if not times:
         raise RuntimeError("; ".join(errors))
+    if errors and timed:
+        print(f"Forms left out of {case}: {'; '.join(errors)}", file=sys.stderr)
     return min(times)

@@ -9,7 +9,7 @@ from .._base import device, tuning
 from .._base.version import __version__
 from .._build import MLX_VERSION
 from .._testing.bandwidth import measure_bandwidth
-from .._testing.decode import Case, measure
+from .._testing.cases import Case, measure
 from .._testing.report import describe_error, duration, progress, rate, table
 from .._testing.workload import BLOCK_SIZE, HEAD_DIM, HEADS, KV_HEADS, release_memory
 

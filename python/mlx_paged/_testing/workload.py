@@ -20,6 +20,7 @@ HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
 # Calls rotate through caches that together are this large, so no processor cache holds them.
 ROTATED_BYTES = 512 * 2**20
 _MOST_COPIES = 1024
+_CHECKED_QUERIES = 6
 
 # Loose, since peers round scores to 16 bits or caches to 8. It only shows that both sides compute
 # the same thing.
@@ -88,7 +89,8 @@ class Workload:
 
     def dense_caches(self, copies: int | None = None) -> list[Pair]:
         """`[S, Hkv, tokens, D]` copies of an even batch, in the type of q."""
-        dense = [_gather(x, self.tables) for x in self.floats]
+        length = int(self.lengths[0].item())
+        dense = [mx.contiguous(_gather(x, self.tables)[:, :, :length]) for x in self.floats]
         caches = [(k, v) for k, v in _rotated(dense, self.copies if copies is None else copies)]
         mx.eval(caches)
         return caches
@@ -96,28 +98,35 @@ class Workload:
     def dense_q(self) -> mx.array:
         return mx.contiguous(mx.unflatten(self.q, 0, (self.lengths.size, -1)).swapaxes(1, 2))
 
-    def check(self, dense_out: mx.array) -> None:
-        """Compares every row of ours with a peer's `[S, H, queries, D]` result."""
-        compare(self.paged()(self.q, 0), to_numpy(dense_out.swapaxes(1, 2).flatten(0, 1)))
-
     def check_exactly(self, out: mx.array) -> None:
-        """Compares the last row of our decode with the float64 reference."""
-        self._last_row().compare(out[-1:, -1:])
+        """Compares some rows with the float64 reference, which would take minutes over all."""
+        for sequence, head in [(0, 0), (self.lengths.size - 1, self.q.shape[1] - 1)]:
+            rows, problem = self._sample(sequence, head)
+            compare(mx.stack([out[row, head : head + 1] for row in rows]), problem.expected()[0])
 
     def error_of_peer(self, dense_out: mx.array) -> float:
-        """In the same row of a peer's `[S, H, 1, D]`."""
-        return relative_error(to_numpy(dense_out[-1:, -1]), self._last_row().expected()[0])
+        """In the last row of a peer's `[S, H, queries, D]`."""
+        _, problem = self._sample(self.lengths.size - 1, self.q.shape[1] - 1)
+        return relative_error(to_numpy(dense_out[-1, -1, -1]), problem.expected()[0][-1, 0])
 
-    def _last_row(self) -> Problem:
-        """The whole batch would take the reference minutes."""
-        k, v, *scales = (_gather(x, self.tables[-1:])[:, -1:] for x in self.stored)
-        options = {**self.options, **_named_scales([k, v, *scales])}
-        return Problem(self.q[-1:, -1:], k, v, None, self.lengths[-1:], options)
+    def _sample(self, sequence: int, head: int) -> tuple[list[int], Problem]:
+        """Rows of q from a sequence's first to its last, each as a decode of what it may see."""
+        options = dict(self.options)
+        offsets = np.array(options.pop("cu_seqlens_q", range(self.lengths.size + 1)))
+        first, last = offsets[sequence], offsets[sequence + 1] - 1
+        rows = np.unique(np.linspace(first, last, _CHECKED_QUERIES).round().astype(int))
+        lengths = np.array(self.lengths)[sequence] - (last - rows)
+        kv_head = head * self.stored[0].shape[1] // self.q.shape[1]
+        table = self.tables[sequence : sequence + 1]
+        k, v, *scales = (_gather(x, table)[:, kv_head : kv_head + 1] for x in self.stored)
+        q = mx.stack([self.q[row, head : head + 1] for row in rows.tolist()])
+        batch = mx.zeros((rows.size, 1), mx.int32), mx.array(lengths.tolist())
+        return rows.tolist(), Problem(q, k, v, *batch, options | _named_scales([k, v, *scales]))
 
 
 def make_workload(
     lengths: Sequence[int],
-    queries: int = 1,
+    queries: int | Sequence[int] = 1,
     dtype: mx.Dtype = mx.bfloat16,
     copies: int = 0,
     *,
@@ -137,15 +146,16 @@ def make_workload(
     shape = (sum(counts), kv_heads, BLOCK_SIZE, head_dim)
     # An output is the next call's query. A mean per head keeps it as large as a real one.
     k, v = draw(shape, dtype), draw(shape, dtype) + draw((kv_heads, 1, head_dim), dtype)
-    q = draw((len(lengths) * queries, heads, head_dim), dtype)
+    offsets = np.cumsum([0, *np.broadcast_to(queries, len(lengths))], dtype=np.int32)
+    q = draw((int(offsets[-1]), heads, head_dim), dtype)
     for array in (k, v, q):
         mx.eval(array)
     mx.clear_cache()
 
     options: dict[str, Any] = {}
     stored: tuple[mx.array, ...] = (k, v)
-    if queries > 1:
-        options["cu_seqlens_q"] = mx.array(np.arange(len(lengths) + 1, dtype=np.int32) * queries)
+    if q.shape[0] > len(lengths):
+        options["cu_seqlens_q"] = mx.array(offsets)
     if kv_cache_dtype != "auto":
         options["kv_cache_dtype"] = kv_cache_dtype
         stored = _quantise(k, v, kv_cache_dtype)
