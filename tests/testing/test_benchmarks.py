@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from benchmarks.ops import contenders, sweep, sweep_report
+from benchmarks.ops import contenders, sweep, sweep_cases, sweep_report
 from mlx_paged import _ext
 from mlx_paged._testing.cases import Case
 from mlx_paged._testing.problems import compare, to_numpy
@@ -73,6 +73,7 @@ def make_report(cases):
         "tenfold": {"base": "1 x 10", "context": "1 x 100", "batch": "10 x 10"},
         "bandwidth": {"slow": 50, "fast": 100},
         "cases": {str(case): case._asdict() | figures for case, figures in cases.items()},
+        "shapes": {},
         "host": {},
         "failures": [],
     }
@@ -103,6 +104,72 @@ def test_targets():
         ("not measured: Host's time", "(at most 2)"),
         ("met: Time for ten times", "1.25 at the context"),
         ("met: Memory for ten times", "5.50 at the context"),
+    ]:
+        assert any(line.startswith(start) and line.endswith(end) for line in lines), start
+
+
+def test_names_are_stable_and_distinct():
+    """Stored runs are compared by them."""
+    cases = sweep_cases.DECODES + sweep_cases.CORE_SHAPES + sweep_cases.FURTHER_SHAPES
+    names = set(map(str, cases))
+    assert len(names) == len(set(cases))
+    assert names >= {
+        "8 x 16k, 64 heads",
+        "1 x 6000, prompt, 64 heads, head size 64, int8",
+        "12 x 21000, 4 queries, 16/2 heads, head size 256",
+        "1 x 8k, 512 queries, beside 32 decodes",
+        "8 x 3000, prompt, ragged",
+    }
+
+
+def test_jobs_without_peers_are_only_ours():
+    jobs = sweep.list_jobs(sweep_cases.SUITES, 2, peers=False)
+    assert {job.contender for job in jobs} == {contenders.bandwidth, contenders.paged_alone}
+    assert len(jobs) == 1 + sum(map(len, sweep_cases.SUITES.values()))
+
+
+def test_shapes_give_what_the_report_reads(small_measurements):
+    chunk = Case(1, 50, head_dim=64, kv_heads=1, queries=20)
+    mixed = chunk._replace(decodes=2)
+    assert (mixed.lengths(), mixed.query_counts()) == ([50] * 3, [1, 1, 20])
+    shapes = {case: contenders.paged_alone(case, True) for case in (chunk, mixed)}
+    shapes[chunk] |= contenders.mlx_sdpa(chunk, True)
+    text = sweep_report.as_text(make_shapes_report(shapes, core=[mixed]))
+    assert "Over mx.fast SDPA" in text and f"at {mixed}" in text
+
+
+def make_shapes_report(shapes, core):
+    report = make_report(shapes)
+    return report | {"cases": {}, "shapes": report["cases"], "core_shapes": list(map(str, core))}
+
+
+def test_targets_of_shapes():
+    def figures(seconds, **others):
+        return {"bytes": 90, "seconds": seconds} | {f"{x}_seconds": t for x, t in others.items()}
+
+    prompt = Case(1, 100, queries=100)
+    core = {
+        prompt: figures(1, flash=2, torch=0.5),
+        Case(1, 100, queries=50): figures(2, flash=1, torch=1),
+        prompt._replace(cache="int8"): figures(2),
+        Case(1, 100, queries=4): figures(1, flash=0.9),
+        Case(1, 100, head_dim=512): figures(1),
+        Case(1, 100, queries=50, decodes=2): figures(3, apart=2),
+    }
+    further = {Case(1, 50, queries=50): figures(1, flash=0.1), Case(9, 9): {"flash_seconds": 1}}
+    report = make_shapes_report(core | further, core)
+    earlier = make_shapes_report({prompt: figures(3)}, core)
+    lines = sweep_report.as_text(report, earlier).splitlines()
+    for start, end in [
+        (f"| {prompt}  ", " 3.00 |"),
+        ("met: Prompts and chunks over FlashAttention-2, geometric", "1.00 at 2 cases"),
+        ("MISSED in 1 of 2: Prompts and chunks", "0.50 at 1 x 100, 50 queries; median 1.25"),
+        ("no target: Prompts and chunks over cuDNN", "0.50 at 2 cases"),
+        ("MISSED in 1 of 1: Prompts from int8", "0.50 at 1 x 100, prompt, int8"),
+        ("met: Drafts", "0.90 at 1 x 100, 4 queries"),
+        ("met: Share of bandwidth, decode at head size 512", "0.90 at 1 x 100, head size 512"),
+        ("MISSED in 1 of 1: A mixed batch", "1.50 at 1 x 100, 50 queries, beside 2 decodes"),
+        ("MISSED in 1 of 1: Prompts and chunks", "0.10 at 1 x 50, prompt"),
     ]:
         assert any(line.startswith(start) and line.endswith(end) for line in lines), start
 

@@ -89,7 +89,7 @@ class Workload:
 
     def dense_caches(self, copies: int | None = None) -> list[Pair]:
         """`[S, Hkv, tokens, D]` copies of an even batch, in the type of q."""
-        length = int(self.lengths[0].item())
+        length = int(self.lengths[0])
         dense = [mx.contiguous(_gather(x, self.tables)[:, :, :length]) for x in self.floats]
         caches = [(k, v) for k, v in _rotated(dense, self.copies if copies is None else copies)]
         mx.eval(caches)
