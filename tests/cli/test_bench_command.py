@@ -55,6 +55,24 @@ def test_a_wrong_result_is_not_timed_and_the_rest_are(bench, monkeypatch):
     assert len(rows) == 3 and "2 x 48, 16 heads, head size 64" in rows[2] and "%" in rows[2]
 
 
+def test_prompts_chunks_and_drafts(bench, fast_backend, monkeypatch):
+    small = {"group": 2, "head_dim": 64, "kv_heads": 1}
+    shapes = [(1, 320, 320), (1, 640, 320), (2, 37, 3)]
+    monkeypatch.setattr(_bench, "CASES", [Case(s, t, queries=q, **small) for s, t, q in shapes])
+    code, out, _ = bench("--json")
+    prompt, chunk, drafts = json.loads(out)["results"]
+    assert code == 0 and "prompt" in prompt["name"] and chunk["tokens"] == 2 * chunk["queries"]
+    assert drafts["operations"] == 2 * (35 + 36 + 37) * 2 * 4 * 64
+
+
+@pytest.mark.parametrize("fault", [{"causal": False}, {"window": 30}])
+def test_the_check_sees_a_prompt_whose_first_or_last_rows_are_wrong(fault):
+    drawn = Case(2, 45, head_dim=64, queries=45, ragged=True).workload(copies=1)
+    drawn.check_exactly(drawn.paged()(drawn.q, 0))
+    with pytest.raises(AssertionError, match="relative error"):
+        drawn.check_exactly(drawn.paged(**fault)(drawn.q, 0))
+
+
 def test_refuses_the_simulator(bench, monkeypatch):
     monkeypatch.setenv("MLX_PAGED_SIMULATE", "1")
     with mx.stream(mx.cpu):

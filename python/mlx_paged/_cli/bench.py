@@ -1,7 +1,8 @@
-"""Times decode on this machine, against mx.fast SDPA and against the memory's bandwidth."""
+"""Times decodes, prompts and drafts here, against mx.fast SDPA and the memory's bandwidth."""
 
 import argparse
 import json
+import math
 import sys
 from typing import Any
 
@@ -13,7 +14,8 @@ from .._testing.cases import Case, measure
 from .._testing.report import describe_error, duration, progress, rate, table
 from .._testing.workload import BLOCK_SIZE, HEAD_DIM, HEADS, KV_HEADS, release_memory
 
-# No cache is above 512 MB, which with its copies suits a Mac of 8 GB.
+# No cache is above 512 MB, which with its copies suits a Mac of 8 GB. Nor are the scores, where
+# SDPA builds them. No prompt takes over 70 GFLOP, so that the slowest Mac spends seconds on it.
 CASES = [
     Case(1, 1024),
     Case(1, 32768),
@@ -23,6 +25,13 @@ CASES = [
     Case(8, 8192, group=8, head_dim=64),
     Case(8, 8192, cache="float16"),
     Case(8, 16384, cache="int8"),
+    Case(4, 8192, group=8, head_dim=256, kv_heads=2),
+    Case(1, 16384, group=8, head_dim=512, kv_heads=4),
+    Case(2, 8192, queries=4),
+    Case(2, 8192, group=8, head_dim=256, kv_heads=2, queries=4),
+    Case(1, 2048, queries=2048),
+    Case(1, 2048, group=8, head_dim=256, kv_heads=2, queries=2048),
+    Case(1, 4096, queries=512),
 ]
 
 
@@ -73,21 +82,24 @@ def _measure_case(case: Case, bandwidth: float) -> dict[str, Any]:
     except Exception as error:  # whatever it is, a bug report wants it and the other cases
         return {"error": describe_error(error)}
     return found | {
+        "operations": case.operations(),
         "speed_up": found["sdpa_seconds"] / found["seconds"],
         "bandwidth_share": found["bytes"] / found["seconds"] / bandwidth,
     }
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    rows = [("Sequences x tokens", "Cache", "Paged", "mx.fast SDPA", "Speed-up", "Of bandwidth")]
+    header = "Cache", "Paged", "mx.fast SDPA", "Speed-up", "Of bandwidth", "TFLOP/s"
+    rows = [("Sequences x tokens", *header)]
     rows += [
         (
             result["name"],
-            f"{result['bytes'] / 2**20:.0f} MB",
+            f"{math.ceil(result['bytes'] / 2**20)} MB",
             duration(result["seconds"]),
             duration(result["sdpa_seconds"]),
             f"{result['speed_up']:.2f}",
             f"{result['bandwidth_share']:.0%}",
+            f"{result['operations'] / result['seconds'] / 1e12:.3g}",
         )
         for result in report["results"]
         if "error" not in result
@@ -99,8 +111,8 @@ def _as_text(report: dict[str, Any]) -> str:
             f"Device: {report['device']}",
             f"Tuning: {report['tuning']}",
             f"Bandwidth: {rate(report['bandwidth'])} ({max(rates, key=rates.get)})",
-            f"Unless named: bfloat16, {HEADS} query and {KV_HEADS} KV heads of {HEAD_DIM}, "
-            f"shuffled blocks of {BLOCK_SIZE}. SDPA has a dense float cache.\n",
+            f"Unless named: one query a sequence, bfloat16, {HEADS} query and {KV_HEADS} KV heads "
+            f"of {HEAD_DIM}, shuffled blocks of {BLOCK_SIZE}. SDPA has a dense float cache.\n",
             table(rows),
             *(f"FAIL {x['name']}: {x['error']}" for x in report["results"] if "error" in x),
         ]

@@ -15,6 +15,8 @@ EIGHT_BIT = ("int8", "uint8", "fp8")
 # A CPU is given contexts this many times shorter than a GPU.
 CPU_SHRINK = 4
 _SHORTEST_CONTEXT = 128
+# The same for prompts and chunks, and their queries. MLX's CPU attention takes long over them.
+_CPU_PROMPT_SHRINK = 16
 _GPU_TURNS = 3
 _MOST_DRAFTS = 16
 # Under queries of size 1, a long context's output is the mean of V to within 16 bits' tolerance.
@@ -78,8 +80,13 @@ class Case(NamedTuple):
         return 4 * self.heads * self.head_dim * pairs
 
     def for_device(self) -> "Case":
+        if on_gpu():
+            return self
+        if self.queries > _MOST_DRAFTS:
+            tokens, queries = (x // _CPU_PROMPT_SHRINK for x in (self.tokens, self.queries))
+            return self._replace(tokens=tokens, queries=queries)
         shorter = max(self.tokens // CPU_SHRINK, min(self.tokens, _SHORTEST_CONTEXT))
-        return self if on_gpu() else self._replace(tokens=shorter)
+        return self._replace(tokens=shorter)
 
     def workload(self, copies: int = 0) -> Workload:
         is_8_bit = self.cache in EIGHT_BIT
