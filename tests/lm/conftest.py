@@ -23,3 +23,15 @@ def install():
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), make_model(), TEMPLATE)
+
+
+@pytest.fixture
+def gather_from(monkeypatch):
+    """Sets that choice. Unless told otherwise, MLX's attention then counts as fused everywhere."""
+
+    def choose(queries, pretend_fused=True):
+        monkeypatch.setattr("mlx_paged._base.tuning._gather_from", queries)
+        if pretend_fused:
+            monkeypatch.setattr("mlx_paged._base.dense.is_fused", lambda *_: True)
+
+    return choose

@@ -21,7 +21,6 @@ from mlx_lm.models.cache import (
 import mlx_paged as mp
 from benchmarks.lm import eviction as benchmark
 from mlx_paged import lm
-from mlx_paged.lm import _dense
 from mlx_paged.lm._cache import PagedCache
 from mlx_paged.lm._trees import leaves, map_leaves
 
@@ -68,13 +67,13 @@ def test_under_the_budget_nothing_changes(fast_backend, install):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma4_text"])
 @pytest.mark.parametrize("is_dense", [False, True])
-def test_a_batch_is_as_each_alone(fast_backend, install, monkeypatch, family, is_dense):
+def test_a_batch_is_as_each_alone(fast_backend, install, gather_from, family, is_dense):
     model, prompts = make_model(family), [make_prompt(length) for length in (70, 3, 41)]
     full = alone(model, prompts[0], 12)
     handle = install(model, **EVICTING)
     expected = [alone(model, prompt, 12, prefill_step_size=16) for prompt in prompts]
     assert abs(expected[0] - full).max() > 0.01
-    monkeypatch.setattr(_dense, "is_faster", lambda width: is_dense and width > 1)
+    gather_from(2 if is_dense else 0)
     results = batched(model, {0: prompts[:2], 7: prompts[2:]}, [12] * 3, prefill_step_size=16)
     for actual, wanted in zip(results, expected, strict=True):
         assert_agree(actual, wanted)

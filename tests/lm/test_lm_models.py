@@ -22,8 +22,6 @@ from mlx_lm.models import gemma3_text
 from mlx_lm.models.base import create_causal_mask, scaled_dot_product_attention
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_paged.lm import _dense
-
 LENGTHS = [37, 1, 12, 21]
 COUNTS = [8, 3, 8, 5]
 
@@ -58,9 +56,9 @@ def test_alone_batched_and_joining_late(fast_backend, install, calls, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_long_chunks_on_dense_attention(fast_backend, install, calls, monkeypatch, family):
+def test_long_chunks_on_dense_attention(fast_backend, install, calls, gather_from, family):
     expected = expected_of(family)
-    monkeypatch.setattr(_dense, "is_faster", lambda width: width > 1)
+    gather_from(2)
     model = make_model(family)
     install(model, block_size=4)
     assert_all_ways_agree(model, expected)

@@ -11,18 +11,22 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import device
+from . import dense, device
 from .extension import _ext
 from .version import __version__
 
 FORMAT = 1
-CHOICES = _ext.TUNING_CHOICES
+KERNEL_CHOICES = _ext.TUNING_CHOICES
+# The one choice that Python makes: see `gather_from`.
+GATHER_FROM = "gather_from"
+CHOICES = {**KERNEL_CHOICES, GATHER_FROM: (dense.NEVER, 128, 256, 512, 1024, 2048)}
 _LARGEST_FILE = 2**20
 
 # A choice that is left out keeps its default.
 Tuning = dict[str, int]
 
 _origin = "the defaults"
+_gather_from: int | None = None
 
 
 def path() -> Path:
@@ -33,7 +37,18 @@ def path() -> Path:
 
 
 def apply(tuning: Tuning) -> None:
-    _ext.set_tuning(**tuning)
+    global _gather_from
+    _ext.set_tuning(**{name: value for name, value in tuning.items() if name != GATHER_FROM})
+    _gather_from = tuning.get(GATHER_FROM)
+
+
+def gather_from() -> int:
+    """Under mlx-lm, chunks of this many queries go to MLX's own attention; or `dense.NEVER`."""
+    return dense.default_gather_from() if _gather_from is None else _gather_from
+
+
+def in_force() -> Tuning:
+    return {**_ext.tuning(), GATHER_FROM: gather_from()}
 
 
 def load() -> None:
@@ -57,7 +72,7 @@ def load() -> None:
 def describe() -> str:
     if not device.runs_kernels():
         return "none on a CPU"
-    return f"{as_text(_ext.tuning())} ({_origin})"
+    return f"{as_text(in_force())} ({_origin})"
 
 
 def as_text(tuning: Tuning) -> str:

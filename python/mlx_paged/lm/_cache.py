@@ -85,14 +85,15 @@ class PagedCache:
             )
         part = step.batch._part("mlx_paged.lm", self.layer)
         options = {"scale": scale, "sinks": sinks}
-        if mask is not None or _dense.is_faster(step.width):
+        sequences = self.rows.sequences
+        if mask is not None or _dense.is_faster(
+            sequences, self.spec, step, queries, window, sinks is not None
+        ):
             if isinstance(part, EvictingStep):
                 refuse_positional("mlx_paged.lm", self.layer, window=window, mask=mask)
                 kept = part.keep_queries(self.layer, step.pack(queries), options)
                 queries = mx.depends(queries, kept)
-            return _dense.attend(
-                self.rows.sequences, self.layer, step, queries, window, mask, **options
-            )
+            return _dense.attend(sequences, self.layer, step, queries, mask, **options)
         if self.layer in part.unwritten:
             return part.decode(self.layer, queries, window, options)
         return step.unpack(part.attend(self.layer, step.pack(queries), window, options))

@@ -3,18 +3,36 @@
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.base import create_causal_mask
 
+from .._base import dense, tuning
+from .._kv.layer_spec import LayerSpec
 from .._kv.sequence import PagedSequence
 from ._rows import Step
 
-# From this many tokens on, gathering K and V costs little beside a chunk's matrix products, and
-# MLX's attention can use matrix hardware that our kernel cannot.
-_LONG_CHUNK = 256
 
+def is_faster(
+    sequences: list[PagedSequence],
+    spec: LayerSpec,
+    step: Step,
+    queries: mx.array,
+    window: int | None,
+    has_sinks: bool,
+) -> bool:
+    """Whether every row's chunk repays its copy, and needs no array of queries by keys."""
+    if step.width == 1 or (fewest := tuning.gather_from()) == dense.NEVER:
+        return False
 
-def is_faster(width: int) -> bool:
-    return width >= _LONG_CHUNK and mx.default_device().type == mx.gpu
+    def suits(length: int, count: int) -> bool:
+        # A window that hides keys would take a mask, which on CUDA grows as large as the scores.
+        if count < fewest or (window is not None and length > window):
+            return False
+        q_shape = 1, queries.shape[1], count, spec.head_dim
+        k_shape = 1, spec.num_kv_heads, length, spec.head_dim
+        value_dim, device = spec.v_head_dim or spec.head_dim, mx.default_device().type
+        return dense.is_fused(q_shape, k_shape, value_dim, queries.dtype, has_sinks, device)
+
+    rows = zip(sequences, step.counts, strict=True)
+    return all(suits(len(sequence), count) for sequence, count in rows if count)
 
 
 def attend(
@@ -22,7 +40,6 @@ def attend(
     layer: int,
     step: Step,
     queries: mx.array,
-    window: int | None,
     mask: mx.array | None,
     **options: Any,
 ) -> mx.array:
@@ -39,8 +56,6 @@ def attend(
             own_mask = full[row : row + 1, :, :count, : mask.shape[-1] - step.width + count]
             seen = min(held, own_mask.shape[-1])
             keys, values, own_mask = keys[:, :, -seen:], values[:, :, -seen:], own_mask[..., -seen:]
-        elif window is not None and held > window:
-            own_mask = create_causal_mask(count, held - count, window_size=window)
         own_queries = queries[row : row + 1, :, :count]
         out = mx.fast.scaled_dot_product_attention(
             own_queries, keys, values, mask=own_mask, **options
