@@ -9,11 +9,14 @@ import sys
 import mlx.core as mx
 import pytest
 
-from mlx_paged import _ext
-from mlx_paged._base import tuning
+from mlx_paged import __version__, _ext
+from mlx_paged._base import dense, device, tuning
 from mlx_paged._cli import check
 from mlx_paged._cli import tune as _tune
-from mlx_paged._testing import families
+from mlx_paged._testing import chunk, families
+from mlx_paged._testing.problems import compare, to_numpy
+from mlx_paged._testing.timing import chain
+from mlx_paged._testing.workload import make_workload
 
 WINNERS = {"simdgroups": 8, "tokens_per_split": 1024}
 
@@ -47,9 +50,10 @@ def test_runs_and_its_result_is_in_force(file, defaults, small_measurements, mon
     assert tune() == 0
     printed = capsys.readouterr().out
     assert "FAIL" not in printed and str(file) in printed
-    for name, values in tuning.CHOICES.items():
+    for name, values in tuning.KERNEL_CHOICES.items():
         assert all(f"| {name}={value} " in printed for value in values)
-    assert _ext.tuning() == defaults | stored(file)[0]
+    assert "gather_from=" in printed and tuning.in_force().items() >= stored(file)[0].items()
+    assert _ext.tuning() == {name: (defaults | stored(file)[0])[name] for name in defaults}
 
 
 def test_keeps_the_fastest_choice_that_is_right(file, defaults, monkeypatch, capsys):
@@ -64,9 +68,64 @@ def test_keeps_the_fastest_choice_that_is_right(file, defaults, monkeypatch, cap
     monkeypatch.setattr(_tune, "time_layer", seconds)
     monkeypatch.setattr(_tune, "calls_per_round", lambda layer, q: 1)
     monkeypatch.setattr(families, "attention", attention)
+    monkeypatch.setattr(chunk, "can_gather", lambda workload: False)
     assert tune() == 0
     assert stored(file) == [WINNERS]
     assert "FAIL tokens_per_split=512: AssertionError: relative error 1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["prompt_rows", "prompt_keys"])
+def test_a_tile_is_checked_and_timed_on_prompts(name, monkeypatch):
+    checked = []
+    monkeypatch.setattr(families, "attention", lambda *batch, **_: checked.append(batch))
+    trial = _tune.TRIALS[name]
+    trial.check()
+    assert checked and all(min(queries) > 16 for _, queries in checked)
+    assert {x.queries == x.tokens for x in trial.batches if x.queries > 16} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("gathering_seconds", "expected"),
+    [
+        ([0.5, 0.6, 0.9, 1.2], 512),
+        ([0.5] * 5, 128),
+        ([0.99], 0),  # a tie goes to the way that copies nothing
+    ],
+)
+def test_gathers_from_the_shortest_chunk_that_gains(gathering_seconds, expected, file, monkeypatch):
+    """The times are for chunks from the longest down, where ours takes 1."""
+    times = iter(gathering_seconds)
+    monkeypatch.setattr(chunk, "can_gather", lambda workload: True)
+    monkeypatch.setattr(chunk, "paged_and_gathered", lambda workload: (1, next(times)))
+    monkeypatch.setattr(dense, "default_gather_from", lambda: 256)
+    monkeypatch.setattr(families, "attention", lambda *_, **__: None)
+    monkeypatch.setattr(_tune, "_choose", lambda defaults: {})
+    monkeypatch.setattr(_tune, "time_layer", lambda layer, q, calls: layer)
+    monkeypatch.setattr(_tune, "calls_per_round", lambda layer, q: 1)
+    assert tune() == 0
+    assert stored(file) == [{"gather_from": expected}] and tuning.gather_from() == expected
+
+
+def test_both_ways_to_do_a_chunk_agree(fast_backend):
+    workload = make_workload([70], 20, heads=4, kv_heads=2, head_dim=64, copies=1)
+    paged, gathered = (chain(x, workload.q, 2) for x in chunk.paged_and_gathered(workload))
+    compare(paged, to_numpy(gathered))
+
+
+def test_never_gathers_if_the_two_ways_disagree(file, monkeypatch, capsys):
+    monkeypatch.setattr(chunk, "can_gather", lambda workload: True)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    assert _tune._choose_gathering(512) == {"gather_from": 0}
+    assert "FAIL gathering" in capsys.readouterr().out
+
+
+def test_a_file_from_before_the_newer_choices_applies(file, defaults):
+    entry = {"fma_rows": 1, "simdgroups": 8, "tokens_per_split": 256}
+    key = f"mlx-paged {__version__} on {device.describe()}"
+    file.parent.mkdir()
+    file.write_text(json.dumps({"format": 1, "tunings": {key: entry}}, indent=2) + "\n")
+    tuning.load()
+    assert tuning.in_force() == defaults | entry | {"gather_from": dense.default_gather_from()}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +182,8 @@ def test_import_applies_it_and_check_says_so(file, defaults, kernel_backend, mon
     tuning.load()
     monkeypatch.setattr(check, "FAMILIES", {})
     check.run(argparse.Namespace(device=None))
-    assert f"simdgroups=8, tokens_per_split=1024 (from {file})" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "simdgroups=8, tokens_per_split=1024, " in printed and f"(from {file})" in printed
 
 
 @pytest.mark.parametrize(
@@ -141,6 +201,7 @@ def test_import_applies_it_and_check_says_so(file, defaults, kernel_backend, mon
         (": 8", ': "8"', "but is '8'"),
         (": 8", f": {2**70}", "must be one of"),
         ('"simdgroups": 8', '"fma_rows": true', "but is True"),
+        ('"simdgroups": 8', '"gather_from": 1', "gather_from in"),
     ],
     ids=lambda text: text[:16],
 )
