@@ -1,4 +1,4 @@
-"""Rewrites what is Metal's alone in a kernel source, for NVRTC and for clang.
+"""Rewrites what is Metal's alone in a kernel source, for NVRTC, for clang and for Mesa.
 
 That is little: kernel signatures, threadgroup variables, function constants and instantiations.
 A prelude supplies the rest. Every rewrite keeps its number of lines, so diagnostics name the
@@ -6,7 +6,7 @@ original file and line. The build runs this module, so it needs only the standar
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -153,6 +153,12 @@ def to_clang(source: str) -> str:
     return _translate(source, _Clang())
 
 
+def to_mesa(source: str, constants: Mapping[int, int]) -> str:
+    """Translates flattened source for scripts/apple-registers. `constants` has the values of
+    function constants by index, and the others are 0."""
+    return _translate(source, _Mesa(constants))
+
+
 class _Target(Protocol):
     def signature(self, kernel: Kernel) -> str:
         """Everything from the kernel attribute to the opening brace, and any locals after it."""
@@ -234,6 +240,26 @@ class _Clang:
 
     def instantiation(self, host_name: str, function: str) -> str:
         return f"__MSL_INSTANTIATE({host_name}, {function})"
+
+
+class _Mesa(_Clang):
+    """A kernel becomes a function of its buffers' addresses, for an OpenCL kernel to call."""
+
+    def __init__(self, constants: Mapping[int, int]) -> None:
+        self._constants = constants
+
+    def signature(self, kernel: Kernel) -> str:
+        addresses = ", ".join(f"void* __buffer_{buffer.slot}" for buffer in kernel.buffers)
+        return super().signature(kernel).replace("()", f"({addresses})", 1)
+
+    def function_constant(self, type: str, name: str, index: int) -> str:
+        return self.derived_constant(type, name, str(self._constants.get(index, 0)))
+
+    def derived_constant(self, type: str, name: str, value: str) -> str:
+        return f"constexpr {type} {name} = {value};"
+
+    def instantiation(self, host_name: str, function: str) -> str:
+        return ""
 
 
 class _Edit(NamedTuple):
