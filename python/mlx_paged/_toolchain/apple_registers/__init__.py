@@ -1,4 +1,4 @@
 """Counts registers and spills with Mesa's compiler for Apple GPUs: see docs/apple-registers.md.
 
-Imports stay inside `_toolchain`, so that single kernels can be measured with nothing built.
+Only dry_run.py imports more than `_toolchain`, so single kernels need nothing built.
 """

@@ -52,16 +52,14 @@ def compile_kernel(tools: Tools, metal: Path, instantiation: source.Instantiatio
         tools.llvm("clang", *_CLANG_FLAGS, *includes, cpp, "-o", text)
         tools.llvm("opt", _NO_SINKING, _PASSES, "-S", text, "-o", text)
 
-        notes = spir.notes(text.read_text())
+        ir = text.read_text()
+        notes = spir.notes(ir)
         threads = instantiation.threads or notes.get("threads", _DEFAULT_THREADS)
-        text.write_text(spir.from_nvptx(text.read_text(), threads))
+        text.write_text(spir.from_nvptx(ir, threads))
         tools.llvm("llvm-as", text, "-o", bitcode)
         tools.llvm("llvm-spirv", bitcode, "-o", spirv)
         listing = _run_mesa(tools, spirv)
-
-    # Metal rounds each variable up to 16 bytes.
-    sizes = (-(-size // 16) * 16 for name, size in notes.items() if name.startswith("bytes_"))
-    return Compiled(listing, sum(sizes), notes["keys"])
+    return Compiled(listing, spir.threadgroup_bytes(ir), notes["keys"])
 
 
 def _stand_in(metal: Path) -> Path:

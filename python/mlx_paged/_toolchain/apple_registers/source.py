@@ -41,7 +41,7 @@ def program(metal: Path, instantiation: Instantiation) -> str:
     end = kernel.body.stop
     source = f"{source[:end]}__MSL_NOTE(keys, {_KEYS}){source[end:]}"
 
-    # Constant buffers are the references; address space 4 is their own.
+    # In NVIDIA's numbering, constant memory is address space 4 and device memory is 1.
     parameters = ", ".join(
         f"__attribute__((address_space({4 if 'constant' in b.type.split() else 1}))) char* {b.name}"
         for b in kernel.buffers

@@ -4,9 +4,14 @@ Clang compiles plain C++ for that target, and LLVM can infer its address spaces.
 SPIR, and the two differ in little but names.
 """
 
+import math
 import re
 
 _NOTE = re.compile(r"^@\S*__note_(?P<name>\w+) = .* i32 (?P<value>\d+)", re.M)
+
+_THREADGROUP_VARIABLE = re.compile(
+    r"(?:tail )?call .*@__threadgroup_variable\(i32 (?:noundef )?(?P<bytes>\d+)\).*"
+)
 
 _REWRITES = (
     (r"^target datalayout.*", ""),
@@ -16,7 +21,8 @@ _REWRITES = (
     (r"\.p4\b", ".p2"),
     # OpenCL's functions, the only ones left, have a calling convention of their own.
     (r"(^declare| call) (?=[^@\n]*@_Z)", r"\1 spir_func "),
-    # The notes have been read.
+    # What only carried numbers to this module.
+    (r"^declare .*@__threadgroup_variable.*", ""),
     (r"^@(\S*__note_\w+|llvm\.(compiler\.)?used) = .*", ""),
     # What llvm-spirv or Mesa cannot take, and the code does not depend on.
     (r"= freeze (<[^>]*>|ptr addrspace\(\d\)|\S+) ([^\s,]+)", r"= bitcast \1 \2 to \1"),
@@ -26,10 +32,13 @@ _REWRITES = (
     (r", !(alias\.scope|noalias|llvm\.loop|tbaa|tbaa\.struct) !\d+", ""),
 )
 
-_ZERO_FILL = re.compile(
-    r"(?:tail )?call void @llvm\.memset\.p[13]\.i64\((?P<type>ptr addrspace\(\d\))[^%@]*"
-    r"(?P<address>[%@][\w.]+), i8 0, i64 (?P<bytes>8|16|32|64),.*"
+# A pointer to device, constant or threadgroup memory, as an argument.
+_POINTER = r"(ptr addrspace\(\d\))[^%,]*?(?:align (\d+)[^%,]*)?(%[\w.]+)"
+_COPY = re.compile(
+    rf"(?:tail )?call void @llvm\.mem(?:cpy|move|set)[\w.]+\({_POINTER}, (?:i8 0|{_POINTER}), "
+    r"i64 (\d+),.*"
 )
+_WIDEST_ACCESS = 16
 
 
 def notes(ir: str) -> dict[str, int]:
@@ -37,10 +46,16 @@ def notes(ir: str) -> dict[str, int]:
     return {note["name"]: int(note["value"]) for note in _NOTE.finditer(ir)}
 
 
+def threadgroup_bytes(ir: str) -> int:
+    """Metal rounds each variable up to 16 bytes."""
+    return sum(-(-int(call["bytes"]) // 16) * 16 for call in _THREADGROUP_VARIABLE.finditer(ir))
+
+
 def from_nvptx(ir: str, threads: int) -> str:
+    ir = _define_threadgroup_variables(ir)
     for pattern, replacement in _REWRITES:
         ir = re.sub(pattern, replacement, ir, flags=re.M)
-    ir = _ZERO_FILL.sub(_store_of_zeros, ir)
+    ir = _COPY.sub(_as_loads_and_stores, ir)
 
     # Mesa allows a thread fewer registers in a larger threadgroup.
     size, version = (max(map(int, re.findall(r"!(\d+)", ir)), default=0) + n for n in (1, 2))
@@ -56,7 +71,37 @@ def from_nvptx(ir: str, threads: int) -> str:
     )
 
 
-def _store_of_zeros(fill: re.Match[str]) -> str:
-    """llvm-spirv would copy the zeros from a table in constant memory."""
-    words = int(fill["bytes"]) // 4
-    return f"store <{words} x i32> zeroinitializer, {fill['type']} {fill['address']}, align 4"
+def _define_threadgroup_variables(ir: str) -> str:
+    definitions: list[str] = []
+
+    def define(call: re.Match[str]) -> str:
+        name, words = f"@threadgroup.{len(definitions)}", -(-int(call["bytes"]) // 4)
+        definitions.append(
+            f"{name} = internal addrspace(3) global [{words} x i32] undef, align 16\n"
+        )
+        return f"getelementptr i8, ptr addrspace(3) {name}, i64 0"
+
+    return _THREADGROUP_VARIABLE.sub(define, ir) + "".join(definitions)
+
+
+def _as_loads_and_stores(copy: re.Match[str]) -> str:
+    """Clang copies and clears the stand-in's vectors as structs. Mesa would do that in small
+    pieces, where a real vector takes one access."""
+    to_type, to_alignment, to, from_type, from_alignment, source, size = copy.groups()
+    alignments = [int(to_alignment or 1), *([int(from_alignment or 1)] if source else [])]
+    width = math.gcd(_WIDEST_ACCESS, int(size), *alignments)
+    type = f"<{width // 4} x i32>" if width > 4 else f"i{width * 8}"
+    lines = []
+    for offset in range(0, int(size), width):
+        name = f"%copy.{copy.start()}.{offset}"
+        if source:
+            lines += [
+                f"{name}.from = getelementptr i8, {from_type} {source}, i64 {offset}",
+                f"{name} = load {type}, {from_type} {name}.from, align {width}",
+            ]
+        value = name if source else "zeroinitializer"
+        lines += [
+            f"{name}.to = getelementptr i8, {to_type} {to}, i64 {offset}",
+            f"store {type} {value}, {to_type} {name}.to, align {width}",
+        ]
+    return "\n  ".join(lines)

@@ -165,7 +165,7 @@ struct Buffer<T&> {
 
 } // namespace __msl
 
-// Leaves a number in the compiled module, where source.py's callers find it by its name.
+// Leaves a number in the compiled module, where spir.py finds it by its name.
 #define __MSL_NOTE(name, ...) static const int __note_##name __attribute__((used)) = __VA_ARGS__;
 
 #define __MSL_MAX_THREADS(...) __MSL_NOTE(threads, __VA_ARGS__)
@@ -177,11 +177,13 @@ struct Buffer<T&> {
 #define __MSL_BUILTIN(name, which, ...) \
   __VA_ARGS__ name = __msl::builtin_as<__VA_ARGS__>(__msl::Builtin::which);
 
-#define __MSL_THREADGROUP(name, ...)                                               \
-  using __##name##_type = __VA_ARGS__;                                             \
-  __MSL_NOTE(bytes_##name, sizeof(__##name##_type))                                \
-  static __attribute__((address_space(3), loader_uninitialized, aligned(16))) uint \
-      __##name##_words[(sizeof(__##name##_type) + 3) / 4];                         \
-  __##name##_type& name = *(__##name##_type*)(uint*)__##name##_words;
+// spir.py makes a variable of each call. With a variable from the start, addresses in it would be
+// constant expressions, whose address space LLVM does not always infer.
+extern "C" __attribute__((malloc, returns_nonnull)) char __attribute__((address_space(3))) *
+    __threadgroup_variable(uint bytes);
+
+#define __MSL_THREADGROUP(name, ...)   \
+  using __##name##_type = __VA_ARGS__; \
+  auto& name = *(__##name##_type*)(char*)__threadgroup_variable(sizeof(__##name##_type));
 
 #include <metal_stdlib>

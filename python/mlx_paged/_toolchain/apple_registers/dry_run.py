@@ -1,0 +1,65 @@
+"""A program that makes the named families' calls in the simulator, for their launches' log.
+
+An empty kernel runs in place of each real one, which takes one compilation instead of dozens.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_paged as mp
+
+from .. import simulator, translate
+from .families import FAMILIES, Family
+from .launches import HEADING
+
+_KV_HEADS, _BLOCK_SIZE, _CONTEXT = 4, 16, 4096
+
+_EMPTY_KERNEL = """
+template <int N>
+[[kernel]] void empty() {}
+instantiate_kernel("empty", empty, 0)
+"""
+
+
+def empty_the_kernels(metal: Path) -> None:
+    empty = translate.to_clang(translate.flatten("common.h", [metal]) + _EMPTY_KERNEL)
+    build = simulator.build
+    simulator.build = lambda source, checked, extension: build(empty, checked, extension)
+
+
+def attend(family: Family) -> mx.array:
+    """Calls attention on arrays laid out as a pool's. Only their shapes matter to the host."""
+    shape, blocks = family.shape, (2, _KV_HEADS, _BLOCK_SIZE)
+    dtype = mx.float32 if family.format == "float32" else mx.float16
+    stored = {"int8": mx.int8, "fp8": mx.uint8}.get(family.format, dtype)
+    tokens = shape.sequences * shape.queries
+
+    def array(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+        return mx.contiguous(mx.zeros(shape, dtype))
+
+    options: dict[str, Any] = {}
+    if stored != dtype:
+        scales = array(blocks, mx.float32)
+        options |= {"kv_cache_dtype": family.format, "k_scale": scales, "v_scale": scales}
+    if shape.queries > 1:
+        options["cu_seqlens_q"] = mx.arange(0, tokens + 1, shape.queries)
+    out: mx.array = mp.paged_attention(
+        array((tokens, _KV_HEADS * shape.group, family.head_size), dtype),
+        array((*blocks, family.head_size), stored),
+        array((*blocks, family.value_size), stored),
+        array((shape.sequences, _CONTEXT // _BLOCK_SIZE), mx.int32),
+        mx.array([_CONTEXT] * shape.sequences),
+        **options,
+    )
+    return out
+
+
+if __name__ == "__main__":
+    mx.set_default_device(mx.Device(mx.cpu))
+    empty_the_kernels(Path(sys.argv[1]))
+    for name in sys.argv[2:]:
+        print(f"{HEADING}{name}", file=sys.stderr, flush=True)
+        mx.eval(attend(FAMILIES[name]))
