@@ -19,7 +19,7 @@ def main() -> None:
     except (ToolchainError, TranslationError) as error:
         sys.exit(str(error))
     if violations:
-        sys.exit("\n".join(["\nOver the limits:", *violations]))
+        sys.exit("\n".join(["\nFailed:", *violations]))
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -75,12 +75,17 @@ def _show_families(options: argparse.Namespace) -> list[str]:
     if not names:
         raise ToolchainError(f"No family matches. They have names like '{next(iter(FAMILIES))}'")
 
+    debian.tools()  # a failed download is no family's fault
     measured: dict[Instantiation, report.Measurement] = {}  # families share kernels
     rows, violations = [], []
     for name, kernels in launches.of_families(options.metal, names).items():
         for kernel in kernels:
-            if kernel not in measured:
-                measured[kernel] = _measure(options, kernel, f"{name}: {kernel.template_id}")
+            try:
+                if kernel not in measured:
+                    measured[kernel] = _measure(options, kernel, f"{name}: {kernel.template_id}")
+            except ToolchainError as error:  # the other families' figures are still of use
+                violations.append(f"{name}, {kernel.name}: {error}")
+                continue
             rows.append(([name, f"`{kernel.template_id}`"], measured[kernel]))
             found = limits.violations(measured[kernel], FAMILIES[name].most_stores)
             violations += [f"{name}, {kernel.name}: {violation}" for violation in found]

@@ -56,6 +56,7 @@ def from_nvptx(ir: str, threads: int) -> str:
     for pattern, replacement in _REWRITES:
         ir = re.sub(pattern, replacement, ir, flags=re.M)
     ir = _COPY.sub(_as_loads_and_stores, ir)
+    ir = _name_upper_halves(ir)
 
     # Mesa allows a thread fewer registers in a larger threadgroup.
     size, version = (max(map(int, re.findall(r"!(\d+)", ir)), default=0) + n for n in (1, 2))
@@ -85,8 +86,8 @@ def _define_threadgroup_variables(ir: str) -> str:
 
 
 def _as_loads_and_stores(copy: re.Match[str]) -> str:
-    """Clang copies and clears the stand-in's vectors as structs. Mesa would do that in small
-    pieces, where a real vector takes one access."""
+    """Clang copies and clears the stand-in's vectors as structs. A real vector takes one access,
+    and llvm-spirv would fetch the zeros from a table."""
     to_type, to_alignment, to, from_type, from_alignment, source, size = copy.groups()
     alignments = [int(to_alignment or 1), *([int(from_alignment or 1)] if source else [])]
     width = math.gcd(_WIDEST_ACCESS, int(size), *alignments)
@@ -105,3 +106,24 @@ def _as_loads_and_stores(copy: re.Match[str]) -> str:
             f"store {type} {value}, {to_type} {name}.to, align {width}",
         ]
     return "\n  ".join(lines)
+
+
+def _name_upper_halves(ir: str) -> str:
+    """Each half of a register is a register too. LLVM takes the upper by a shift, whose result Mesa
+    would keep in 32 more bits, so that a matrix of halves would cost half as much again."""
+    # Where the word is computed, Mesa sees through the shift by itself.
+    held = set(re.findall(r"(%[\w.]+) = (?:load|phi|select|extractelement) ", ir))
+    shifted = dict(re.findall(r"(%[\w.]+) = lshr (?:exact )?i32 (%[\w.]+), 16$", ir, re.M))
+
+    def extract(cut: re.Match[str]) -> str:
+        if shifted.get(cut["word"]) not in held:
+            return cut[0]
+        pair = f"%pair.{cut.start()}"
+        return (
+            f"{pair} = bitcast i32 {shifted[cut['word']]} to <2 x i16>\n"
+            f"  {cut['half']} = extractelement <2 x i16> {pair}, i32 1"
+        )
+
+    return re.sub(
+        r"(?P<half>%[\w.]+) = trunc (?:n[us]w )*i32 (?P<word>%[\w.]+) to i16", extract, ir
+    )
