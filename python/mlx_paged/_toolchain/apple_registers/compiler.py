@@ -32,7 +32,15 @@ _CLANG_FLAGS = (
     *("-mllvm", _NO_SINKING),
     "-emit-llvm",
 )
-_PASSES = "-passes=infer-address-spaces,instcombine<no-verify-fixpoint>,sroa,early-cse,dce"
+_PASSES = (
+    "infer-address-spaces",
+    "instcombine<no-verify-fixpoint>",
+    "sroa",
+    # As in a GPU's back end. Else addresses that differ by constants each keep a register.
+    "separate-const-offset-from-gep",
+    "early-cse",
+    "dce",
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ def compile_kernel(tools: Tools, metal: Path, instantiation: source.Instantiatio
         cpp.write_text(source.program(metal, instantiation))
         includes = f"-I{_HERE / 'include'}", f"-I{_stand_in(metal)}"
         tools.llvm("clang", *_CLANG_FLAGS, *includes, cpp, "-o", text)
-        tools.llvm("opt", _NO_SINKING, _PASSES, "-S", text, "-o", text)
+        tools.llvm("opt", _NO_SINKING, f"-passes={','.join(_PASSES)}", "-S", text, "-o", text)
 
         ir = text.read_text()
         notes = spir.notes(ir)

@@ -13,12 +13,19 @@ _THREADGROUP_VARIABLE = re.compile(
     r"(?:tail )?call .*@__threadgroup_variable\(i32 (?:noundef )?(?P<bytes>\d+)\).*"
 )
 
+_LANE = "@_Z22get_sub_group_local_idv"
+_NVIDIA_LANE = "@llvm.nvvm.read.ptx.sreg.laneid"
+
 _REWRITES = (
     (r"^target datalayout.*", ""),
     (r"^target triple.*", 'target triple = "spir64-unknown-unknown"'),
     # Constant memory has another number.
     (r"addrspace\(4\)", "addrspace(2)"),
     (r"\.p4\b", ".p2"),
+    # The lane's index has OpenCL's name, which may be declared already.
+    (rf"^declare .*({_LANE}|{_NVIDIA_LANE}).*", ""),
+    (_NVIDIA_LANE, _LANE),
+    (r"\Z", f"declare i32 {_LANE}() nounwind memory(none)\n"),
     # OpenCL's functions, the only ones left, have a calling convention of their own.
     (r"(^declare| call) (?=[^@\n]*@_Z)", r"\1 spir_func "),
     # What only carried numbers to this module.
