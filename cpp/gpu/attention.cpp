@@ -144,7 +144,8 @@ void attend(
   const PlanRequest request{
       .batch = params.batch,
       .has_cu_seqlens = arrays.cu_seqlens_q.has_value(),
-      .head = {int(arrays.q.itemsize()), params.head_dim, params.value_dim},
+      .head =
+          {int(arrays.q.itemsize()), params.head_dim, params.value_dim, params.format != kPlain},
       .splitting = splitting,
       .longest_context = params.batch.capacity,
       .is_reused = false};

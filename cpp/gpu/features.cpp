@@ -7,6 +7,8 @@ constexpr int kLoadBytes = 16;
 // So high a cap changes no score that a float can tell from its neighbour to within 1, and to
 // divide by it would underflow.
 constexpr float kIdleSoftcap = 0x1p64f;
+// A GPU may take a subnormal scale for 0, and 0 times a masked product is NaN.
+constexpr float kLeastLinearScale = 0x1p-126f;
 
 // The most bytes, up to a load's, of which the array's offset and all of `strides` are multiples.
 int alignment(const mx::array& array, std::initializer_list<int64_t> strides) {
@@ -39,10 +41,14 @@ bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& param
 }
 
 FunctionConstants attention_features(const AttentionParams& params, const AttentionArrays& arrays) {
+  const bool has_softcap = params.score.softcap != 0 && params.score.softcap < kIdleSoftcap;
+  const bool is_linear =
+      !has_softcap && !arrays.options.alibi_slopes && params.score.scale >= kLeastLinearScale;
   return {
+      {constant::use_linear_scores, is_linear},
       {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
       {constant::use_alibi, arrays.options.alibi_slopes.has_value()},
-      {constant::use_softcap, params.score.softcap != 0 && params.score.softcap < kIdleSoftcap},
+      {constant::use_softcap, has_softcap},
       {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
       {constant::use_block_table, arrays.block_tables.has_value()},
       {constant::use_cyclic_window, params.cyclic_window > 0},

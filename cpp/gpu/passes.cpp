@@ -37,8 +37,13 @@ mx::SmallVector<Pass, kMostPasses> choose_passes(
   // A sequence that fills no more than half of a prompt's tile would leave its simdgroups idle.
   const int draft_rows = std::max(tiles_for(kAnyRows).rows() / 2, streamed_rows);
   const int mean_rows = ceil_div(batch.num_queries, batch.num_sequences) * batch.group;
+  // A few queries that divide evenly are drafts. To launch passes that find no work would cost them
+  // a tenth, and where the guess is wrong no sequence is long.
+  if (!max_query_len && batch.num_queries % batch.num_sequences == 0 && mean_rows <= draft_rows) {
+    return {{0, kAnyRows, mean_rows}};
+  }
   const Pass candidates[] = {
-      {0, streamed_rows, streamed_rows},
+      {0, streamed_rows, mean_rows <= streamed_rows ? mean_rows : batch.group},
       {streamed_rows + 1, draft_rows, std::min(std::max(mean_rows, 2 * streamed_rows), draft_rows)},
       {draft_rows + 1, kAnyRows, kAnyRows}};
 

@@ -78,7 +78,7 @@ bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
   // Copies that overlap the products gain more than longer steps do.
   for (const int buffers : {4, 2, 1}) {
     for (int keys = limits.tuning.prompt_keys; keys >= kBlockSide; keys /= 2) {
-      const int registers = held + tiles.row_tiles * keys / 4;
+      const int registers = held + (tiles.row_tiles + (head.has_scales ? 2 : 0)) * keys / 4;
       const int bytes =
           staged_tile_bytes(keys, buffers, key_pitch, value_pitch) +
           staged_extra_bytes(keys, buffers, tiles.dim_splits, tiles.simdgroups, tiles.row_tiles);

@@ -54,6 +54,7 @@ template <
   typedef Sizes<T, FORMAT, HEAD_SIZE, VALUE_SIZE, BLOCK_SIZE, NUM_THREADS, ROW_TILES, DIM_SPLITS>
       Own;
   typedef typename LoopFor<Own, STAGED_KEYS, BUFFERS, FMA_ROWS>::type Loop;
+  constexpr int kKeysPerIteration = Loop::kStepKeys; // for scripts/apple-registers
   typedef typename Loop::Memory Memory;
   threadgroup Memory memory;
 
@@ -87,7 +88,7 @@ template <
   const Sequence sequence = Sequence{item.first_query, item.num_queries, poisoned ? 0 : length};
 
   const Range queries = Range{tile.query(batch, 0), tile.query(batch, tile.count - 1) + 1};
-  const Range keys = keys_of_part<PARTITION_SIZE, Loop::kStepKeys>(
+  const Range keys = keys_of_part<PARTITION_SIZE, kKeysPerIteration>(
       visible_keys(sequence, queries, batch.causal != 0, batch.window), item.part, item.parts);
   const Addressing<BLOCK_SIZE> addressing = {
       use_block_table ? block_tables : nullptr,

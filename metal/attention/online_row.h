@@ -63,16 +63,18 @@ struct OnlineRow {
     return precise::exp2(before - output_reference());
   }
 
-  // Counts a key, and returns what to multiply its value by.
-  template <bool MAY_BE_HIDDEN>
-  METAL_FUNC float weigh(float score, float value_scale) thread {
-    const float weight = weight_of(score, state);
+  // Counts a key whose score is `product * unit`, and returns what to multiply its value by. That
+  // score is not rounded, unlike the peak's, so `unit` must be 1 where the reference `is_huge`.
+  METAL_FUNC float weigh(float product, float unit, float value_scale) thread {
+    const float weight = precise::exp2(fma(product, unit, -state.reference));
     state.sum += weight;
-    if (!HAS_SCALES) {
-      return weight;
+    if (kScalesOutput) {
+      return precise::exp2(fma(product, unit, -scaled_reference)) * value_scale;
     }
-    // A hidden key's scale may be NaN.
-    const float scale = MAY_BE_HIDDEN && score == -INFINITY ? 0.0f : value_scale;
-    return (kScalesOutput ? precise::exp2(score - scaled_reference) : weight) * scale;
+    return HAS_SCALES ? weight * value_scale : weight;
+  }
+
+  METAL_FUNC bool is_huge() const thread {
+    return magnitude_bits(state.reference) > magnitude_bits(65536.0f);
   }
 };

@@ -10,6 +10,9 @@
 constant bool use_alibi [[function_constant(20)]];
 constant bool use_softcap [[function_constant(21)]];
 
+constant bool use_linear_scores
+    [[function_constant(24)]]; // a score is q . k times a positive scale
+
 // The arrays of the rules. Each is null unless its function constant is set.
 struct RuleArrays {
   const device float* alibi_slopes;

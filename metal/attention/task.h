@@ -80,17 +80,20 @@ struct Task {
     return first < unmasked_keys.begin || first + count > unmasked_keys.end;
   }
 
-  // Whether the rows must be NaN, as far as this simdgroup knows once it has read its keys.
+  // Whether the rows must be NaN, as far as this simdgroup knows. With `has_read_keys`, its
+  // addressing has looked up all of its own.
   template <int THREADS>
-  METAL_FUNC bool is_poisoned(const constant AttentionParams& params) thread {
+  METAL_FUNC bool is_poisoned(const constant AttentionParams& params, bool has_read_keys) thread {
     const constant BatchParams& batch = params.batch;
     const WorkItem item = tile.item;
+    const int me = simdgroup * kSimdSize + lane_index;
     if (use_cu_seqlens && item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
       // A wild id spoils the whole sequence, also where only its other tiles meet it.
       const Range all_keys =
           visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);
-      const int checker = item.part * THREADS + simdgroup * kSimdSize + lane_index;
-      addressing.check_ids(params, all_keys, checker, item.parts * THREADS);
+      addressing.check_ids(params, all_keys, item.part * THREADS + me, item.parts * THREADS);
+    } else if (!has_read_keys) {
+      addressing.check_ids(params, addressing.keys, me, THREADS);
     }
     return simd_any(addressing.met_wild_id) || has_wrong_lengths;
   }

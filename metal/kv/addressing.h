@@ -10,7 +10,8 @@
 // `Layout` is that of a cache, or of its scales.
 template <typename Layout>
 METAL_FUNC int64_t row_offset(const constant Layout& layout, Slot slot, int head) {
-  return slot.block * layout.block_stride + head * layout.head_stride +
+  // No id is negative here, and to say so saves instructions in the 64-bit products.
+  return head * layout.head_stride + int64_t(uint(slot.block)) * layout.block_stride +
          int64_t(slot.index) * int64_t(layout.slot_stride);
 }
 

@@ -5,12 +5,8 @@
 #include "kv/rows.h"
 #include "simd/lanes.h"
 
-// A head is loaded in chunks of this many dim tiles, which bounds the registers that loads hold. A
+// A head is loaded in chunks of a few dim tiles, which bounds the registers that loads hold. A
 // chunk stays as it was stored until a product needs it: decoded, 8 bits would take twice as many.
-template <typename Stored>
-struct ChunkSize {
-  STATIC_CONST int kTiles = sizeof(Stored) == 1 ? 16 : 8;
-};
 
 template <typename Operand>
 METAL_FUNC vec<Operand, 2> zero_pair() {
@@ -37,7 +33,7 @@ struct KeyTiles {
   STATIC_CONST int kTiles = DIMS / kTileSize;
   STATIC_CONST int kPairedTiles = (kTiles + 1) / 2 * 2; // products take dim tiles in pairs
 
-  STATIC_CONST int kChunkTiles = ChunkSize<Stored>::kTiles;
+  STATIC_CONST int kChunkTiles = 8;
 
   int first_dim; // of the simdgroup's slice of the head
   // By key tile. A lane's scores are for the same keys, so it also holds their values' scales.
@@ -162,7 +158,7 @@ struct ValueTiles {
   typedef DimVectors<Stored, DIMS, kTileSize> Vectors;
   STATIC_CONST int kTiles = DIMS / kTileSize;
 
-  STATIC_CONST int kChunkTiles = ChunkSize<Stored>::kTiles;
+  STATIC_CONST int kChunkTiles = sizeof(Stored) == 1 ? 16 : 8; // no less than a load
 
   int first_dim; // of the simdgroup's slice of the head
   const device Stored* rows[kKeysPerQuad];

@@ -125,6 +125,10 @@ struct NonFinite<bfloat> {
   STATIC_CONST uint kBits = 0x7f807f80u;
 };
 
+METAL_FUNC bool is_finite(float x) {
+  return (as_type<uint>(x) & NonFinite<float>::kBits) != NonFinite<float>::kBits;
+}
+
 // Makes each infinity and NaN of `word` some finite number. Returns 0 only if it held none.
 template <typename Format>
 METAL_FUNC uint make_finite(thread uint& word) {

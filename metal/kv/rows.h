@@ -54,7 +54,7 @@ METAL_FUNC void load_dims(
   }
 }
 
-// One element of V if it is an infinity or a NaN, and else 0.
+// One element of V if it, or its scale, is an infinity or a NaN, and else 0.
 template <typename Format>
 METAL_FUNC float non_finite_value(
     const constant AttentionParams& params, Caches caches, Slot slot, int kv_head, int dim) {
@@ -62,6 +62,8 @@ METAL_FUNC float non_finite_value(
       reinterpret_cast<const device typename Format::Stored*>(caches.values) +
       row_offset(params.v, slot, kv_head);
   const Element element = Element{uint(row[value_dims(params).offset(dim)]), 0};
-  uint word = element.word;
-  return make_finite<Format>(word) != 0 ? float(Format::decode(element, element).x) : 0.0f;
+  const float scale =
+      use_value_scales ? caches.value_scales[row_offset(params.v_scale, slot, kv_head)] : 1.0f;
+  const float value = float(Format::decode(element, element).x);
+  return is_finite(value) && is_finite(scale) ? 0.0f : value * scale;
 }

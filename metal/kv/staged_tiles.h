@@ -51,7 +51,7 @@ struct StagedTile {
   METAL_FUNC RightOperands<T> block(int slice, int key, int dim, Lane lane) const thread {
     const threadgroup T* first =
         reinterpret_cast<const threadgroup T*>(memory) + slice * kSliceDims;
-    return load_right_operands<T, TRANSPOSED>(first + (key * kPitch + dim), kPitch, lane);
+    return load_right_operands<T, TRANSPOSED>(first, key * kPitch + dim, kPitch, lane);
   }
 
   // `widest` is as in load_dims.
@@ -76,10 +76,10 @@ struct StagedTile {
     }
   }
 
-  // Once the thread's copies have arrived. If it `makes_finite`, returns whether there was a need.
-  METAL_FUNC bool finish(Place place, bool makes_finite) const thread {
+  // Once the thread's copies have arrived. Returns whether there was a need.
+  METAL_FUNC bool make_finite_in_place(Place place) const thread {
     uint found = 0;
-    if (makes_finite && Format::kNonFiniteBits != 0) {
+    if (Format::kNonFiniteBits != 0) {
       NO_UNROLL
       for (int pass = 0; pass < Place::kPasses; ++pass) {
         NO_UNROLL
@@ -91,6 +91,11 @@ struct StagedTile {
         }
       }
     }
+    return found != 0;
+  }
+
+  // Once the thread's copies have arrived.
+  METAL_FUNC void decode_in_place(Place place) const thread {
     if (Format::kHasScales) {
       UNROLL
       for (int pass = 0; pass < Place::kPasses; ++pass) {
@@ -102,7 +107,6 @@ struct StagedTile {
         }
       }
     }
-    return found != 0;
   }
 
  private:

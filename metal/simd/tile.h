@@ -49,9 +49,11 @@ METAL_FUNC void close_copy_group() {}
 template <int PENDING>
 METAL_FUNC void wait_for_copies() {}
 
-// Loads the 16 x 16 matrix at `corner`, or its transpose, from rows that lie `pitch` apart.
+// Loads the 16 x 16 matrix at `first + corner`, or its transpose, from rows that lie `pitch` apart.
+// Only `first` may vary at run time.
 template <typename T, bool TRANSPOSED>
-METAL_FUNC RightOperands<T> load_right_operands(const threadgroup T* corner, int pitch, Lane) {
+METAL_FUNC RightOperands<T> load_right_operands(
+    const threadgroup T* first, int corner, int pitch, Lane) {
   RightOperands<T> operands;
   UNROLL
   for (int i = 0; i < 2; ++i) {
@@ -59,7 +61,7 @@ METAL_FUNC RightOperands<T> load_right_operands(const threadgroup T* corner, int
     for (int j = 0; j < 2; ++j) {
       const int offset = kTileSize * (TRANSPOSED ? j * pitch + i : i * pitch + j);
       simdgroup_matrix<T, 8, 8> matrix;
-      simdgroup_load(matrix, corner + offset, ulong(pitch), ulong2(0, 0), TRANSPOSED);
+      simdgroup_load(matrix, first + (corner + offset), ulong(pitch), ulong2(0, 0), TRANSPOSED);
       operands.at[i][j] = reinterpret_cast<thread vec<T, 2>&>(matrix.thread_elements());
     }
   }

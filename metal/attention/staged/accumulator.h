@@ -35,7 +35,8 @@ struct StagedAccumulator {
   LeftOperands<kKeyDims / kTileSize> queries;
   Matrices<kRowTiles, kOutputTiles> outputs;
   Row rows[kRowTiles];
-  ScoreRules rules[kRowTiles];
+  ScoreRules rules[kRowTiles]; // only for `unmasked`: few steps need masks, which take registers
+  bool has_huge_reference;
 
   METAL_FUNC int row(int t) const thread { return first_row + t * kTileSize + lane.row; }
 
@@ -54,6 +55,7 @@ struct StagedAccumulator {
     slice = Sizes::kSlices > 1 ? task.simdgroup % Sizes::kSlices : 0;
     lane = lane_at(task.lane_index);
     outputs.clear();
+    has_huge_reference = false;
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
       rows[t].start();
@@ -92,34 +94,54 @@ struct StagedAccumulator {
   // From the products of the keys from `step` on, to their weights.
   METAL_FUNC LeftOperands<kKeyTiles> weigh(
       const constant AttentionParams& params,
+      const thread Work& task,
+      const threadgroup ParkedTask* parked,
       const threadgroup Buffers& buffers,
       int stage,
       Scores scores,
-      int step,
-      bool is_masked) thread {
-    float2 value_scales[kKeyTiles];
+      int step) thread {
+    // Scores are in units of this. A plain scale can wait for the exponential's multiply-add.
+    float unit = use_linear_scores ? params.score.scale * M_LOG2E_F : 1.0f;
     UNROLL
     for (int j = 0; j < kKeyTiles; ++j) {
-      const int pair = j * kTileSize / 2 + lane.pair;
       const float2 scales =
-          Format::kHasScales ? buffers.key_scale(params, stage, pair) : float2(1.0f);
-      value_scales[j] =
-          Format::kHasScales ? buffers.value_scale(params, stage, pair) : float2(1.0f);
+          Format::kHasScales ? buffers.key_scale(params, stage, pair_of(j)) : float2(1.0f);
       UNROLL
       for (int t = 0; t < kRowTiles; ++t) {
         UNROLL
         for (int c = 0; c < 2; ++c) {
-          scores.at[t][j][c] =
-              rules[t].unmasked(params, scores.at[t][j][c] * scales[c], step + 2 * pair + c);
+          const float product = scores.at[t][j][c] * scales[c];
+          scores.at[t][j][c] = use_linear_scores
+                                   ? product
+                                   : rules[t].unmasked(params, product, step + 2 * pair_of(j) + c);
         }
       }
     }
-    if (is_masked) {
-      mask(params, scores, step);
+    if (task.is_masked(step, KEYS)) {
+      Work whole = task;
+      whole.unpark(parked);
+      mask(params, whole, scores, step);
     }
-    raise_references(scores, value_scales);
-    return Format::kHasScales && is_masked ? as_weights<true>(scores, value_scales)
-                                           : as_weights<false>(scores, value_scales);
+
+    float2 value_scales[kKeyTiles];
+    UNROLL
+    for (int j = 0; j < kKeyTiles; ++j) {
+      value_scales[j] =
+          Format::kHasScales ? buffers.value_scale(params, stage, pair_of(j)) : float2(1.0f);
+    }
+    raise_references(scores, unit, value_scales);
+
+    LeftOperands<kKeyTiles> weights;
+    UNROLL
+    for (int j = 0; j < kKeyTiles; ++j) {
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        const float first = rows[t].weigh(scores.at[t][j].x, unit, value_scales[j].x);
+        const float second = rows[t].weigh(scores.at[t][j].y, unit, value_scales[j].y);
+        weights.at[t][j] = rounded<T>(float2(first, second));
+      }
+    }
+    return weights;
   }
 
   METAL_FUNC void add_values(
@@ -139,6 +161,11 @@ struct StagedAccumulator {
   METAL_FUNC void add_non_finite(
       const constant AttentionParams& params, thread Work& task, int key) thread {
     const Slot slot = task.addressing.slot_of(params, key, key);
+    bool sees[kRowTiles];
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      sees[t] = task.rules(params, row(t)).sees(params, key);
+    }
     UNROLL
     for (int i = 0; i < 2 * kOutputTiles; ++i) {
       const int dim = min(output_dim(i / 2) + i % 2, Sizes::kValueSize - 1);
@@ -146,7 +173,7 @@ struct StagedAccumulator {
           non_finite_value<Format>(params, task.caches, slot, task.tile.kv_head, dim);
       UNROLL
       for (int t = 0; t < kRowTiles; ++t) {
-        outputs.at[t][i / 2][i % 2] += rules[t].sees(params, key) ? value : 0.0f;
+        outputs.at[t][i / 2][i % 2] += sees[t] ? value : 0.0f;
       }
     }
   }
@@ -175,6 +202,9 @@ struct StagedAccumulator {
   }
 
  private:
+  // Which pair of a step's keys this lane has in a key tile.
+  METAL_FUNC int pair_of(int key_tile) const thread { return key_tile * kTileSize / 2 + lane.pair; }
+
   // Adds the product of two tiles of `left`, from `inner` on, to two of `sums`, from `column` on.
   template <typename Sums, typename Left>
   static METAL_FUNC void multiply_block(
@@ -199,60 +229,56 @@ struct StagedAccumulator {
   }
 
   METAL_FUNC void mask(
-      const constant AttentionParams& params, thread Scores& scores, int step) const thread {
+      const constant AttentionParams& params,
+      const thread Work& task,
+      thread Scores& scores,
+      int step) const thread {
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
+      const ScoreRules own = task.rules(params, row(t));
       UNROLL
       for (int i = 0; i < 2 * kKeyTiles; ++i) {
-        const int key = step + i / 2 * kTileSize + 2 * lane.pair + i % 2;
-        scores.at[t][i / 2][i % 2] =
-            rules[t].sees(params, key) ? float(scores.at[t][i / 2][i % 2]) : -INFINITY;
+        const bool is_seen = own.sees(params, step + 2 * pair_of(i / 2) + i % 2);
+        scores.at[t][i / 2][i % 2] = is_seen ? float(scores.at[t][i / 2][i % 2]) : -INFINITY;
       }
     }
   }
 
+  // It may multiply the scores by their unit, and then sets that to 1.
   METAL_FUNC void raise_references(
-      const thread Scores& scores, const thread float2* value_scales) thread {
+      thread Scores& scores, thread float& unit, const thread float2* value_scales) thread {
     Peak peaks[kRowTiles];
-    bool is_outgrown = false;
+    bool is_outgrown = has_huge_reference;
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
       UNROLL
       for (int i = 0; i < 2 * kKeyTiles; ++i) {
-        const Peak peak = Row::peak_of(scores.at[t][i / 2][i % 2], value_scales[i / 2][i % 2]);
+        const float score = scores.at[t][i / 2][i % 2];
+        const Peak peak =
+            Peak{score, Row::peak_of(score * unit, value_scales[i / 2][i % 2]).scaled_score};
         peaks[t] = i == 0 ? peak : Row::higher(peaks[t], peak);
       }
+      peaks[t].score *= unit;
       is_outgrown = rows[t].is_outgrown(peaks[t]) || is_outgrown;
     }
     if (simd_any(is_outgrown)) {
+      has_huge_reference = false;
       UNROLL
       for (int t = 0; t < kRowTiles; ++t) {
         const float scaled = Row::kScalesOutput ? row_max(peaks[t].scaled_score) : 0.0f;
         const float factor = rows[t].raise(Peak{row_max(peaks[t].score), scaled});
+        has_huge_reference = (use_linear_scores && rows[t].is_huge()) || has_huge_reference;
         UNROLL
         for (int i = 0; i < kOutputTiles; ++i) {
           outputs.at[t][i] = outputs.at[t][i] * float2(factor);
         }
+        UNROLL
+        for (int j = 0; j < kKeyTiles; ++j) {
+          scores.at[t][j] = scores.at[t][j] * float2(unit);
+        }
       }
+      unit = 1.0f;
     }
-  }
-
-  template <bool MAY_BE_HIDDEN>
-  METAL_FUNC LeftOperands<kKeyTiles> as_weights(
-      const thread Scores& scores, const thread float2* value_scales) thread {
-    LeftOperands<kKeyTiles> weights;
-    UNROLL
-    for (int j = 0; j < kKeyTiles; ++j) {
-      UNROLL
-      for (int t = 0; t < kRowTiles; ++t) {
-        const float first =
-            rows[t].template weigh<MAY_BE_HIDDEN>(scores.at[t][j].x, value_scales[j].x);
-        const float second =
-            rows[t].template weigh<MAY_BE_HIDDEN>(scores.at[t][j].y, value_scales[j].y);
-        weights.at[t][j] = rounded<T>(float2(first, second));
-      }
-    }
-    return weights;
   }
 
   template <typename Output>

@@ -20,9 +20,7 @@ struct StagingBuffers {
   STATIC_CONST int kKeyVectors = KEYS * Keys::kPitchBytes / 16;
 
   uint4 tiles[kVectors];
-  // In pairs, as a lane holds its keys.
-  float2 key_scales[kSteps][KEYS / 2];
-  float2 value_scales[kSteps][KEYS / 2];
+  float scales[kSteps][2 * KEYS]; // those of K, then those of V
 
   // `stage` counts the steps that are held at once.
   METAL_FUNC Keys keys(int stage) threadgroup { return Keys{tiles + stage * (kVectors / kSteps)}; }
@@ -34,12 +32,15 @@ struct StagingBuffers {
   // Of the keys `2 * pair` and the next.
   METAL_FUNC float2
   key_scale(const constant AttentionParams& params, int stage, int pair) const threadgroup {
-    return use_key_scales ? key_scales[stage][pair] : float2(params.k_scale.value);
+    return use_key_scales ? float2(scales[stage][2 * pair], scales[stage][2 * pair + 1])
+                          : float2(params.k_scale.value);
   }
 
   METAL_FUNC float2
   value_scale(const constant AttentionParams& params, int stage, int pair) const threadgroup {
-    return use_value_scales ? value_scales[stage][pair] : float2(params.v_scale.value);
+    return use_value_scales
+               ? float2(scales[stage][KEYS + 2 * pair], scales[stage][KEYS + 2 * pair + 1])
+               : float2(params.v_scale.value);
   }
 
   // Products read past the end of a head that does not fill its slices, and must find zeros there.
@@ -58,17 +59,19 @@ struct StagingBuffers {
   template <bool K, bool V>
   METAL_FUNC void start(
       const constant AttentionParams& params,
-      thread Task<T, Sizes::kBlockSize>& task,
+      const thread Task<T, Sizes::kBlockSize>& task,
       Place place,
       int first,
       int stage) threadgroup {
     const int head = task.tile.kv_head;
     // All look-ups come first, so that they wait for memory together.
+    // A copy, since to carry its flag through the loop would take a register.
+    Addressing<Sizes::kBlockSize> addressing = task.addressing;
     Slot slots[Place::kPasses];
     UNROLL
     for (int pass = 0; pass < Place::kPasses; ++pass) {
-      const int key = task.addressing.nearest(first + place.key(pass));
-      slots[pass] = task.addressing.slot_of(params, key, key);
+      slots[pass] = addressing.template locate<Place::kKeysPerPass>(
+          params, first + pass * Place::kKeysPerPass, place.key(0));
     }
     UNROLL
     for (int pass = 0; pass < Place::kPasses; ++pass) {
@@ -83,15 +86,46 @@ struct StagingBuffers {
                                    row_offset(params.v, slot, head);
         values(stage).start_row(row, value_dims(params), value_load_bytes, place, pass);
       }
-      if (K && use_key_scales && place.first_piece() == 0) {
-        start_copy(
-            reinterpret_cast<threadgroup float*>(key_scales[stage]) + place.key(pass),
-            task.caches.key_scales + row_offset(params.k_scale, slot, head));
+    }
+    if (K && Format::kHasScales) {
+      start_scales(params, task, place, first, stage);
+    }
+  }
+
+  // Once the thread's copies have arrived. Returns whether there was a need.
+  METAL_FUNC bool make_values_finite(Place place, int stage) threadgroup {
+    bool found = values(stage).make_finite_in_place(place);
+    if (use_value_scales) {
+      NO_UNROLL
+      for (int i = place.thread_index; i < 2 * KEYS; i += Sizes::kThreads) {
+        if (i >= KEYS && !is_finite(scales[stage][i])) {
+          scales[stage][i] = 0.0f;
+          found = true;
+        }
       }
-      if (K && use_value_scales && place.first_piece() == 0) {
+    }
+    return found;
+  }
+
+ private:
+  // A thread for each scale, so that most simdgroups have none to look up.
+  METAL_FUNC void start_scales(
+      const constant AttentionParams& params,
+      const thread Task<T, Sizes::kBlockSize>& task,
+      Place place,
+      int first,
+      int stage) threadgroup {
+    Addressing<Sizes::kBlockSize> addressing = task.addressing;
+    const int head = task.tile.kv_head;
+    NO_UNROLL
+    for (int i = place.thread_index; i < 2 * KEYS; i += Sizes::kThreads) {
+      const Slot slot = addressing.template locate<1>(params, first + i % KEYS, 0);
+      if (i < KEYS && use_key_scales) {
         start_copy(
-            reinterpret_cast<threadgroup float*>(value_scales[stage]) + place.key(pass),
-            task.caches.value_scales + row_offset(params.v_scale, slot, head));
+            scales[stage] + i, task.caches.key_scales + row_offset(params.k_scale, slot, head));
+      } else if (i >= KEYS && use_value_scales) {
+        start_copy(
+            scales[stage] + i, task.caches.value_scales + row_offset(params.v_scale, slot, head));
       }
     }
   }

@@ -51,24 +51,21 @@ struct StagedLoop {
     Own own;
     own.start(params, task);
     const bool has_rows = own.first_row < task.tile.count;
-    bool met_non_finite = false;
-
+    if (task.lane_index == 0) {
+      memory.findings[task.simdgroup] = 0;
+    }
     task.park(memory.parked);
     int stage = 0;
     for (int step = first_step; step < end; step += KEYS) {
-      const bool is_masked = task.is_masked(step, KEYS);
       if (kSteps > 1) {
         wait_for_copies<(kSteps > 1 ? kSteps - 2 : 0)>();
-        met_non_finite =
-            finish<true, true>(memory.buffers, place, stage, is_masked) || met_non_finite;
+        finish<true, true>(task, memory, place, step, stage);
         // After that barrier no simdgroup still reads the last step, so its buffers are free.
         const int last_stage = (stage == 0 ? kSteps : stage) - 1;
         start_ahead(
             params, task, memory.buffers, place, step + (kSteps - 1) * KEYS, end, last_stage);
       } else {
-        met_non_finite =
-            copy_now<true, (BUFFERS > 1)>(params, task, memory.buffers, place, step, is_masked) ||
-            met_non_finite;
+        copy_now<true, (BUFFERS > 1)>(params, task, memory, place, step);
       }
 
       typename Own::Scores scores = {};
@@ -79,9 +76,7 @@ struct StagedLoop {
         memory.scores[task.simdgroup / kSlices].put(scores, own.slice, task.lane_index);
       }
       if (BUFFERS == 1) {
-        met_non_finite =
-            copy_now<false, true>(params, task, memory.buffers, place, step, is_masked) ||
-            met_non_finite;
+        copy_now<false, true>(params, task, memory, place, step);
       } else if (kSlices > 1) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
@@ -91,15 +86,20 @@ struct StagedLoop {
         }
         own.add_values(
             memory.buffers.values(stage),
-            own.weigh(params, memory.buffers, stage, scores, step, is_masked));
+            own.weigh(params, task, memory.parked, memory.buffers, stage, scores, step));
       }
       stage = stage == kSteps - 1 ? 0 : stage + 1;
     }
 
     task.unpark(memory.parked);
-    const bool poisoned = task.template is_poisoned<Sizes::kThreads>(params);
-    const int findings = gather_findings(
-        (poisoned ? kPoisoned : 0) | (simd_any(met_non_finite) ? kMetNonFinite : 0), task, memory);
+    report(task.template is_poisoned<Sizes::kThreads>(params, false), kPoisoned, task, memory);
+    // Device memory too, since the output may lie where the queries did.
+    threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
+    int findings = 0;
+    UNROLL
+    for (int i = 0; i < Sizes::kSimdgroups; ++i) {
+      findings |= memory.findings[i];
+    }
     if ((findings & kMetNonFinite) != 0) {
       NO_UNROLL
       for (int key = keys.begin; key < keys.end; ++key) {
@@ -115,7 +115,7 @@ struct StagedLoop {
   // Past the end the group is empty, so that the count of pending groups stays the same.
   static METAL_FUNC void start_ahead(
       const constant AttentionParams& params,
-      thread Work& task,
+      const thread Work& task,
       threadgroup Buffers& buffers,
       Place place,
       int step,
@@ -127,48 +127,45 @@ struct StagedLoop {
     close_copy_group();
   }
 
-  // Makes copies that have arrived ready for all threads. Returns whether V had to be made finite.
+  // Makes copies that have arrived ready for all threads.
   template <bool K, bool V>
-  static METAL_FUNC bool finish(
-      threadgroup Buffers& buffers, Place place, int stage, bool is_masked) {
-    if (K) {
-      buffers.keys(stage).finish(place, false);
+  static METAL_FUNC void finish(
+      const thread Work& task, threadgroup Memory& memory, Place place, int step, int stage) {
+    if (V && task.is_masked(step, KEYS)) {
+      report(
+          simd_any(memory.buffers.make_values_finite(place, stage)), kMetNonFinite, task, memory);
     }
-    const bool met_non_finite = V && buffers.values(stage).finish(place, is_masked);
+    if (K) {
+      memory.buffers.keys(stage).decode_in_place(place);
+    }
+    if (V) {
+      memory.buffers.values(stage).decode_in_place(place);
+    }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    return met_non_finite;
   }
 
   // Without room for a second step, a copy must wait until all simdgroups are done with the buffer.
   template <bool K, bool V>
-  static METAL_FUNC bool copy_now(
+  static METAL_FUNC void copy_now(
       const constant AttentionParams& params,
-      thread Work& task,
-      threadgroup Buffers& buffers,
+      const thread Work& task,
+      threadgroup Memory& memory,
       Place place,
-      int step,
-      bool is_masked) {
+      int step) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (BUFFERS == 1) {
-      buffers.clear_padding(place);
+      memory.buffers.clear_padding(place);
     }
-    buffers.template start<K, V>(params, task, place, step, 0);
+    memory.buffers.template start<K, V>(params, task, place, step, 0);
     close_copy_group();
     wait_for_copies<0>();
-    return finish<K, V>(buffers, place, 0, is_masked);
+    finish<K, V>(task, memory, place, step, 0);
   }
 
-  static METAL_FUNC int gather_findings(
-      int own, const thread Work& task, threadgroup Memory& memory) {
-    if (task.lane_index == 0) {
-      memory.findings[task.simdgroup] = own;
+  static METAL_FUNC void report(
+      bool is_found, int finding, const thread Work& task, threadgroup Memory& memory) {
+    if (is_found && task.lane_index == 0) {
+      memory.findings[task.simdgroup] |= finding;
     }
-    // Device memory too, since the output may lie where the queries did.
-    threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
-    UNROLL
-    for (int i = 0; i < Sizes::kSimdgroups; ++i) {
-      own |= memory.findings[i];
-    }
-    return own;
   }
 };

@@ -99,8 +99,10 @@ struct Accumulator {
     for (int t = 0; t < kRowTiles; ++t) {
       UNROLL
       for (int i = 0; i < 4; ++i) {
-        scores.at[t][i / 2][i % 2] = rows[t][i % 2].template weigh<true>(
-            scores.at[t][i / 2][i % 2], keys.value_scales[i / 2]);
+        const float score = scores.at[t][i / 2][i % 2];
+        // A hidden key's scale may be NaN.
+        const float scale = score == -INFINITY ? 0.0f : keys.value_scales[i / 2];
+        scores.at[t][i / 2][i % 2] = rows[t][i % 2].weigh(score, 1.0f, scale);
       }
     }
     return Products::as_weights(scores, lane);

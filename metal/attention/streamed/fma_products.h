@@ -16,7 +16,6 @@ struct FmaProducts {
   typedef ValueTiles<Format, VALUE_SIZE> Values;
 
   STATIC_CONST int kRowTiles = 1;
-  STATIC_CONST int kChunkTiles = Keys::kChunkTiles;
 
   // By row and key tile: those of the two keys whose values this lane loads.
   struct Weights {
@@ -57,11 +56,11 @@ struct FmaProducts {
       const constant AttentionParams& params, const thread Keys& keys, Lane lane) const thread {
     float sums[2][ROWS] = {};
     UNROLL
-    for (int first = 0; first < Keys::kTiles; first += kChunkTiles) {
+    for (int first = 0; first < Keys::kTiles; first += Keys::kChunkTiles) {
       hold_back_loads();
       const typename Keys::template Chunk<Format> k = keys.load(params, first, lane);
       UNROLL
-      for (int i = 0; i < kChunkTiles; ++i) {
+      for (int i = 0; i < Keys::kChunkTiles; ++i) {
         UNROLL
         for (int r = 0; r < ROWS; ++r) {
           if (first + i < Keys::kTiles) {
@@ -103,7 +102,7 @@ struct FmaProducts {
   METAL_FUNC void add_values(
       const thread typename Values::Chunk& v, int first, const thread Weights& weights) thread {
     UNROLL
-    for (int i = 0; i < kChunkTiles; ++i) {
+    for (int i = 0; i < Values::kChunkTiles; ++i) {
       UNROLL
       for (int r = 0; r < ROWS; ++r) {
         if (first + i < Values::kTiles) {

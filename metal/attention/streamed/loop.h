@@ -39,9 +39,8 @@ struct StreamedLoop {
     // Slices meet at a barrier in each step, so then all simdgroups take equally many steps.
     const int end = keys.end + (kSlices > 1 ? team.member * kStepKeys : 0);
     if (keys.begin < keys.end && (kSlices > 1 || team.first_row < task.tile.count)) {
-      int parity = 0;
-      for (int step = first_step(keys, team); step < end;
-           step += team.size * kStepKeys, parity ^= 1) {
+      for (int step = first_step(keys, team); step < end; step += team.size * kStepKeys) {
+        const int parity = (step & team.size * kStepKeys) != 0 ? 1 : 0;
         const int group = task.simdgroup & (Sizes::kSimdgroups / kSlices - 1);
         attend(params, task, own, team.slice, step, memory.buffer.scores[parity][group], lane);
       }
@@ -60,7 +59,7 @@ struct StreamedLoop {
       }
     }
 
-    const bool poisoned = task.template is_poisoned<Sizes::kThreads>(params);
+    const bool poisoned = task.template is_poisoned<Sizes::kThreads>(params, true);
     const ResultWriter<T, Own, Sizes::kSimdgroups, kSlices, Sizes::kRowTiles> writer = {
         task.tile, team, task.destination, task.lane_index};
     writer.store(tiled, own, poisoned, memory);

@@ -35,7 +35,6 @@ struct MatrixProducts {
   // Products take dim tiles in pairs.
   STATIC_CONST int kKeyTiles = Keys::kPairedTiles;
   STATIC_CONST int kValueTiles = (VALUE_SIZE / kTileSize + 1) / 2 * 2;
-  STATIC_CONST int kChunkTiles = Keys::kChunkTiles;
 
   struct Weights {
     vec<Operand, 2> at[ROW_TILES][2];
@@ -77,11 +76,11 @@ struct MatrixProducts {
     Matrices<ROW_TILES, 2> products;
     products.clear();
     UNROLL
-    for (int first = 0; first < kKeyTiles; first += kChunkTiles) {
+    for (int first = 0; first < kKeyTiles; first += Keys::kChunkTiles) {
       hold_back_loads();
       const typename Keys::template Chunk<Format> k = keys.load(params, first, lane);
       UNROLL
-      for (int i = 0; i < kChunkTiles; i += 2) {
+      for (int i = 0; i < Keys::kChunkTiles; i += 2) {
         UNROLL
         for (int t = 0; t < ROW_TILES; ++t) {
           if (first + i < kKeyTiles) {
@@ -118,7 +117,7 @@ struct MatrixProducts {
   METAL_FUNC void add_values(
       const thread typename Values::Chunk& v, int first, const thread Weights& weights) thread {
     UNROLL
-    for (int i = 0; i < kChunkTiles; i += 2) {
+    for (int i = 0; i < Values::kChunkTiles; i += 2) {
       UNROLL
       for (int t = 0; t < ROW_TILES; ++t) {
         if (first + i < kValueTiles) {

@@ -120,14 +120,15 @@ METAL_FUNC void wait_for_copies() {
                : "memory")
 
 template <typename T, bool TRANSPOSED>
-METAL_FUNC RightOperands<T> load_right_operands(const T* corner, int pitch, Lane lane) {
+METAL_FUNC RightOperands<T> load_right_operands(const T* first, int corner, int pitch, Lane lane) {
   RightOperands<T> operands;
   if constexpr (sizeof(T) == sizeof(float)) {
     const int down = TRANSPOSED ? 1 : pitch;
     const int across = TRANSPOSED ? pitch : 1;
     UNROLL
     for (int n = 0; n < 4; ++n) {
-      const T* own = corner + (n % 2 * 8 + 2 * lane.pair) * down + (n / 2 * 8 + lane.row) * across;
+      const T* own =
+          first + corner + (n % 2 * 8 + 2 * lane.pair) * down + (n / 2 * 8 + lane.row) * across;
       operands.at[n % 2][n / 2] = vec<T, 2>(own[0], own[down]);
     }
   } else {
@@ -135,7 +136,10 @@ METAL_FUNC RightOperands<T> load_right_operands(const T* corner, int pitch, Lane
     const int i = threadIdx.x & 8;
     const int j = (threadIdx.x & 16) / 2;
     const int row = threadIdx.x % 8 + (TRANSPOSED ? j : i);
-    const uint address = shared_address(corner) + (row * pitch + (TRANSPOSED ? i : j)) * sizeof(T);
+    uint address = shared_address(first) + (row * pitch + (TRANSPOSED ? i : j)) * sizeof(T);
+    // Hides how it was summed, so that each corner becomes a constant in its instruction.
+    asm("" : "+r"(address));
+    address += corner * sizeof(T);
     uint words[4];
     if constexpr (TRANSPOSED) {
       LOAD_MATRICES("", words, address);
