@@ -66,6 +66,7 @@ struct AttentionCall {
         .constants = constants,
         .threads = threads,
         .resident = tiles.resident,
+        .most_registers = tiles.staged_keys > 0 ? limits.thread_registers : 0,
         .reads_once = layout.usual_rows <= tiles.row_tiles * 8,
         .staged_bytes = tiles.staged_bytes};
   }

@@ -65,6 +65,7 @@ struct Kernel {
   FunctionConstants constants;
   int threads;      // per threadgroup, along x
   int resident = 1; // threadgroups that should fit a core at once; CUDA limits registers to suit
+  int most_registers = 0;  // of a thread, if not 0. With Apple's sizes, CUDA keeps to Apple's limit
   bool reads_once = false; // no two simdgroups read the same rows, so a core need not cache them
   int staged_bytes = 0; // at least its threadgroup memory, where that may pass CUDA's fixed limit
 

@@ -30,6 +30,7 @@ mx::SmallVector<Pass, kMostPasses> choose_passes(
     return {{0, kAnyRows, most_rows}}; // all are equally long
   }
 
+  head.has_scales = false; // a plan does not know the format, and should have the same passes
   const auto tiles_for = [&](int rows) {
     return choose_tiles(limits, head, rows, /*is_decode=*/false);
   };

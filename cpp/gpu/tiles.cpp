@@ -101,8 +101,9 @@ bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
 std::optional<Tiles> staged_tiles(
     const Limits& limits, HeadShape head, int rows, int most_simdgroups) {
   const int per_tile = row_tile_registers(head);
-  const int wanted_tiles =
-      int(std::bit_ceil<unsigned>(ceil_div(std::min(rows, limits.tuning.prompt_rows), 8)));
+  // A threadgroup decodes each 8-bit key once, so more rows make that cheaper for each.
+  const int most_rows = limits.tuning.prompt_rows * (head.has_scales ? 2 : 1);
+  const int wanted_tiles = int(std::bit_ceil<unsigned>(ceil_div(std::min(rows, most_rows), 8)));
 
   Tiles tiles{.row_tiles = limits.min_staged_row_tiles, .dim_splits = 1};
   while (tiles.row_tiles * per_tile > limits.staged_registers * tiles.dim_splits &&

@@ -14,7 +14,7 @@ struct HeadShape {
   int item_size; // of the queries
   int key_dims;
   int value_dims;
-  bool has_scales = false; // it changes no tile's rows, so a plan need not know
+  bool has_scales = false;
 };
 
 struct Tiles {

@@ -34,6 +34,7 @@ struct ParkedTask {
   RowTile tile;
   int length;
   int has_wrong_lengths;
+  int simdgroup; // so that nothing which follows from it can be worked out ahead, and kept
 };
 
 template <typename T, int BLOCK_SIZE>
@@ -52,7 +53,8 @@ struct Task {
 
   METAL_FUNC void park(threadgroup ParkedTask* by_simdgroup) const thread {
     if (lane_index == 0) {
-      by_simdgroup[simdgroup] = ParkedTask{tile, sequence.length, has_wrong_lengths ? 1 : 0};
+      by_simdgroup[simdgroup] =
+          ParkedTask{tile, sequence.length, has_wrong_lengths ? 1 : 0, simdgroup};
     }
   }
 
@@ -62,6 +64,7 @@ struct Task {
     tile = parked.tile;
     sequence = Sequence{tile.item.first_query, tile.item.num_queries, parked.length};
     has_wrong_lengths = parked.has_wrong_lengths != 0;
+    simdgroup = parked.simdgroup;
   }
 
   // They hide the keys of other items too.

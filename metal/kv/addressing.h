@@ -21,6 +21,9 @@ struct DimLayout {
   int64_t pack_stride;
   int64_t dim_stride;
 
+  // Whether `offset(a + b)` is `offset(a) + offset(b)` for each multiple `a` of `period`.
+  METAL_FUNC bool is_periodic(int period) const thread { return pack == 0 || period % pack == 0; }
+
   METAL_FUNC int64_t offset(int dim) const thread {
     return pack == 0 ? dim * dim_stride : dim / pack * pack_stride + dim % pack * dim_stride;
   }
@@ -47,10 +50,24 @@ struct Addressing {
   // all of a group's look-ups are the same load, which the compiler does once.
   template <int GROUP>
   METAL_FUNC Slot locate(const constant AttentionParams& params, int first, int offset) thread {
+    return checked(params, look_up<GROUP>(params, first, offset));
+  }
+
+  // The same in two halves, so that other work can go on while the table's entry is on its way.
+  template <int GROUP>
+  METAL_FUNC Slot look_up(const constant AttentionParams& params, int first, int offset) thread {
     const bool in_one_block =
         BLOCK_SIZE > 0 && BLOCK_SIZE % GROUP == 0 && !use_cyclic_window && !use_beams;
     const int key = nearest(first + offset);
-    return slot_of(params, key, in_one_block ? nearest(first) : key);
+    return unchecked_slot(params, key, in_one_block ? nearest(first) : key);
+  }
+
+  METAL_FUNC Slot checked(const constant AttentionParams& params, Slot slot) thread {
+    return Slot{use_block_table ? checked(slot.block, params.num_blocks) : slot.block, slot.index};
+  }
+
+  METAL_FUNC Slot slot_of(const constant AttentionParams& params, int key) thread {
+    return checked(params, unchecked_slot(params, key, key));
   }
 
   // Looks up every `step`th id that `range` depends on, from its `first`.
@@ -61,7 +78,7 @@ struct Addressing {
       NO_UNROLL
       for (int i = range.begin / keys_per_id + first; i <= (range.end - 1) / keys_per_id;
            i += step) {
-        slot_of(params, i * keys_per_id, i * keys_per_id);
+        slot_of(params, i * keys_per_id);
       }
     }
   }
@@ -102,13 +119,14 @@ struct Addressing {
   }
 
   // `neighbour` is any key of the same block.
-  METAL_FUNC Slot slot_of(const constant AttentionParams& params, int key, int neighbour) thread {
+  METAL_FUNC Slot
+  unchecked_slot(const constant AttentionParams& params, int key, int neighbour) thread {
     const int holder = holder_of(params, key);
     if (!use_block_table) {
       return Slot{holder, int(index_of(params, key))};
     }
     const int64_t column = int(index_of(params, neighbour) / block_size(params));
     const int block = block_tables[holder * params.table_row_stride + column * params.table_stride];
-    return Slot{checked(block, params.num_blocks), int(index_of(params, key) % block_size(params))};
+    return Slot{block, int(index_of(params, key) % block_size(params))};
   }
 };

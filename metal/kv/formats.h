@@ -165,6 +165,11 @@ struct Format {
 
   // Every 8-bit code is exact in each of the three types.
   static METAL_FUNC vec<T, 2> decode_as_query_type(Element first, Element second) {
+#ifdef HAS_BFLOAT_CONVERSION
+    if (FORMAT != kFp8 && sizeof(T) == 2 && !IsHalf<T>::kValue) {
+      return decode_integers_as<T>(first, second, FORMAT == kInt8);
+    }
+#endif
     return Pair<T>::from_codes(decode(first, second));
   }
 

@@ -27,7 +27,7 @@ METAL_FUNC const device Stored* dims_at(
     const device Stored* row, DimLayout layout, int widest, int lane_dim, int dim) {
   layout.dim_stride = widest > int(sizeof(Stored)) ? 1 : layout.dim_stride;
   // Where the two terms' offsets add up, a row's loads share one address and differ by constants.
-  if (layout.pack != 0 && N % layout.pack != 0) {
+  if (!layout.is_periodic(N)) {
     return row + layout.offset(lane_dim + dim);
   }
   const device Stored* own = row + layout.offset(lane_dim);

@@ -54,11 +54,13 @@ struct StagedTile {
     return load_right_operands<T, TRANSPOSED>(first, key * kPitch + dim, kPitch, lane);
   }
 
-  // `widest` is as in load_dims.
+  // `widest` is as in dims_at.
   METAL_FUNC void start_row(
       const device Stored* row, DimLayout layout, int widest, Place place, int pass) const thread {
     const bool is_one_load = widest == 16 && Piece::kBytes == 16;
     const int lane_dim = place.first_piece() * kPieceDims;
+    // Or a compiler keeps a 64-bit sum of the cache's address and the lane's dims in registers.
+    row = as_base(row);
     threadgroup uint4* targets = first_of(place, pass);
     UNROLL
     for (int i = 0; i < kPieces; i += Place::kThreadsPerKey) {

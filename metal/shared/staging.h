@@ -33,5 +33,5 @@ constexpr int staged_tile_bytes(int keys, int buffers, int key_pitch, int value_
 constexpr int staged_extra_bytes(int keys, int buffers, int splits, int simdgroups, int row_tiles) {
   const int scales = 2 * keys * staged_steps(buffers);
   const int partial_scores = splits > 1 ? simdgroups * row_tiles * 8 * keys : 2;
-  return 4 * (scales + partial_scores + 13 * simdgroups) + 16;
+  return 4 * (scales + partial_scores + 14 * simdgroups) + 16;
 }

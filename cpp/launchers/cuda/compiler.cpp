@@ -2,6 +2,7 @@
 
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -11,6 +12,8 @@
 
 namespace mlx_paged::gpu {
 namespace {
+
+constexpr int kCoreRegisters = 64 << 10;
 
 using Options = std::vector<const char*>;
 
@@ -65,9 +68,11 @@ std::string cache_key(const Kernel& kernel, const std::string& source, const Opt
 
 Cubin compile_cuda(const Kernel& kernel, uint32_t slots_by_value, int architecture) {
   std::string source = "#define SLOTS_BY_VALUE " + std::to_string(slots_by_value) + "\n";
-  if (kernel.resident > 1) {
+  const int registers = kernel.most_registers * kernel.threads;
+  const int resident = std::max(kernel.resident, registers > 0 ? kCoreRegisters / registers : 1);
+  if (resident > 1) {
     source += "#define MSL_LAUNCH_BOUNDS(threads) __launch_bounds__(threads, " +
-              std::to_string(kernel.resident) + ")\n";
+              std::to_string(resident) + ")\n";
   }
   if (kernel.staged_bytes > 0) {
     source += "#define THREADGROUP_BYTES " + std::to_string(kernel.staged_bytes) + "\n";

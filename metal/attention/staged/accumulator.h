@@ -29,7 +29,6 @@ struct StagedAccumulator {
     vec<T, 2> at[kRowTiles][COLUMNS];
   };
 
-  int first_row;
   int slice;
   Lane lane;
   LeftOperands<kKeyDims / kTileSize> queries;
@@ -38,7 +37,13 @@ struct StagedAccumulator {
   ScoreRules rules[kRowTiles]; // only for `unmasked`: few steps need masks, which take registers
   bool has_huge_reference;
 
-  METAL_FUNC int row(int t) const thread { return first_row + t * kTileSize + lane.row; }
+  static METAL_FUNC int first_row(const thread Work& task) {
+    return int(uint(task.simdgroup) / uint(Sizes::kSlices)) * (kRowTiles * kTileSize);
+  }
+
+  METAL_FUNC int row(const thread Work& task, int t) const thread {
+    return first_row(task) + lane.row + t * kTileSize;
+  }
 
   // The first of this lane's two dims in an output tile.
   METAL_FUNC int output_dim(int tile) const thread {
@@ -51,7 +56,6 @@ struct StagedAccumulator {
 
   METAL_FUNC void start(const constant AttentionParams& params, const thread Work& task) thread {
     typedef typename Bits<sizeof(T)>::type Word;
-    first_row = task.simdgroup / Sizes::kSlices * (kRowTiles * kTileSize);
     slice = Sizes::kSlices > 1 ? task.simdgroup % Sizes::kSlices : 0;
     lane = lane_at(task.lane_index);
     outputs.clear();
@@ -59,9 +63,9 @@ struct StagedAccumulator {
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
       rows[t].start();
-      rules[t] = task.rules(params, row(t));
-      const device Word* query =
-          reinterpret_cast<const device Word*>(task.q + task.tile.query_offset(params, row(t)));
+      rules[t] = task.rules(params, row(task, t));
+      const device Word* query = reinterpret_cast<const device Word*>(
+          task.q + task.tile.query_offset(params, row(task, t)));
       const int lane_dim = slice * kKeyDims + 2 * lane.pair;
       UNROLL
       for (int dim = 0; dim < kKeyDims; dim += kTileSize) {
@@ -160,11 +164,11 @@ struct StagedAccumulator {
   // Adds a key's infinite and NaN values to the rows that see it.
   METAL_FUNC void add_non_finite(
       const constant AttentionParams& params, thread Work& task, int key) thread {
-    const Slot slot = task.addressing.slot_of(params, key, key);
+    const Slot slot = task.addressing.slot_of(params, key);
     bool sees[kRowTiles];
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
-      sees[t] = task.rules(params, row(t)).sees(params, key);
+      sees[t] = task.rules(params, row(task, t)).sees(params, key);
     }
     UNROLL
     for (int i = 0; i < 2 * kOutputTiles; ++i) {
@@ -187,11 +191,11 @@ struct StagedAccumulator {
     for (int t = 0; t < kRowTiles; ++t) {
       const float sum = row_sum(rows[t].state.sum);
       const Softmax state = Softmax{rows[t].state.reference, poisoned ? NAN : sum};
-      if (row(t) < task.tile.count) {
+      if (row(task, t) < task.tile.count) {
         const float factor =
-            to.finish_row(params, task.tile, row(t), state, slice == 0 && lane.pair == 0) *
+            to.finish_row(params, task.tile, row(task, t), state, slice == 0 && lane.pair == 0) *
             weight_of(rows[t].output_reference(), state);
-        const int64_t first = to.row_index(params, task.tile, row(t)) * Sizes::kValueSize;
+        const int64_t first = to.row_index(params, task.tile, row(task, t)) * Sizes::kValueSize;
         if (to.is_split(task.tile)) {
           store_row<float>(to.partial_outputs(params) + first, t, factor);
         } else {
@@ -235,7 +239,7 @@ struct StagedAccumulator {
       int step) const thread {
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
-      const ScoreRules own = task.rules(params, row(t));
+      const ScoreRules own = task.rules(params, row(task, t));
       UNROLL
       for (int i = 0; i < 2 * kKeyTiles; ++i) {
         const bool is_seen = own.sees(params, step + 2 * pair_of(i / 2) + i % 2);

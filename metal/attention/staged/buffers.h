@@ -55,40 +55,74 @@ struct StagingBuffers {
     }
   }
 
-  // Starts to copy the step that begins at key `first`. Both kinds of scales come with K.
+  // A thread for each scale, so that most simdgroups have none to copy.
+  STATIC_CONST int kScalePasses = (2 * KEYS + Sizes::kThreads - 1) / Sizes::kThreads;
+
+  // Where a thread's rows and scales of one step lie. Their block ids are not yet checked.
+  struct Sources {
+    Slot rows[Place::kPasses];
+    Slot scales[kScalePasses];
+  };
+
+  // `addressing` is a copy, since to carry its flag through the loop would take a register.
+  static METAL_FUNC Sources look_up(
+      const constant AttentionParams& params,
+      Addressing<Sizes::kBlockSize> addressing,
+      Place place,
+      int first_key) {
+    Sources sources = {};
+    UNROLL
+    for (int pass = 0; pass < Place::kPasses; ++pass) {
+      sources.rows[pass] = addressing.template look_up<Place::kKeysPerPass>(
+          params, first_key + pass * Place::kKeysPerPass, place.key(0));
+    }
+    if (use_key_scales || use_value_scales) {
+      UNROLL
+      for (int pass = 0; pass < kScalePasses; ++pass) {
+        sources.scales[pass] = addressing.template look_up<1>(
+            params, first_key + (scale_index(place, pass) & (KEYS - 1)), 0);
+      }
+    }
+    return sources;
+  }
+
+  // Both kinds of scales come with K.
   template <bool K, bool V>
   METAL_FUNC void start(
       const constant AttentionParams& params,
       const thread Task<T, Sizes::kBlockSize>& task,
+      const thread Sources& sources,
       Place place,
-      int first,
       int stage) threadgroup {
     const int head = task.tile.kv_head;
-    // All look-ups come first, so that they wait for memory together.
-    // A copy, since to carry its flag through the loop would take a register.
     Addressing<Sizes::kBlockSize> addressing = task.addressing;
-    Slot slots[Place::kPasses];
     UNROLL
     for (int pass = 0; pass < Place::kPasses; ++pass) {
-      slots[pass] = addressing.template locate<Place::kKeysPerPass>(
-          params, first + pass * Place::kKeysPerPass, place.key(0));
-    }
-    UNROLL
-    for (int pass = 0; pass < Place::kPasses; ++pass) {
-      const Slot slot = slots[pass];
+      const Slot slot = addressing.checked(params, sources.rows[pass]);
       if (K) {
-        const device Stored* row = reinterpret_cast<const device Stored*>(task.caches.keys) +
-                                   row_offset(params.k, slot, head);
-        keys(stage).start_row(row, key_dims(params), key_load_bytes, place, pass);
+        keys(stage).start_row(
+            reinterpret_cast<const device Stored*>(task.caches.keys) +
+                row_offset(params.k, slot, head),
+            key_dims(params), key_load_bytes, place, pass);
       }
       if (V) {
-        const device Stored* row = reinterpret_cast<const device Stored*>(task.caches.values) +
-                                   row_offset(params.v, slot, head);
-        values(stage).start_row(row, value_dims(params), value_load_bytes, place, pass);
+        values(stage).start_row(
+            reinterpret_cast<const device Stored*>(task.caches.values) +
+                row_offset(params.v, slot, head),
+            value_dims(params), value_load_bytes, place, pass);
       }
     }
-    if (K && Format::kHasScales) {
-      start_scales(params, task, place, first, stage);
+    UNROLL
+    for (int pass = 0; pass < kScalePasses; ++pass) {
+      const int i = scale_index(place, pass);
+      const Slot slot = addressing.checked(params, sources.scales[pass]);
+      if (K && use_key_scales && i < KEYS) {
+        start_copy(
+            scales[stage] + i, task.caches.key_scales + row_offset(params.k_scale, slot, head));
+      } else if (K && use_value_scales && i >= KEYS && i < 2 * KEYS) {
+        start_copy(
+            scales[stage] + i, task.caches.value_scales + row_offset(params.v_scale, slot, head));
+      }
     }
   }
 
@@ -108,25 +142,7 @@ struct StagingBuffers {
   }
 
  private:
-  // A thread for each scale, so that most simdgroups have none to look up.
-  METAL_FUNC void start_scales(
-      const constant AttentionParams& params,
-      const thread Task<T, Sizes::kBlockSize>& task,
-      Place place,
-      int first,
-      int stage) threadgroup {
-    Addressing<Sizes::kBlockSize> addressing = task.addressing;
-    const int head = task.tile.kv_head;
-    NO_UNROLL
-    for (int i = place.thread_index; i < 2 * KEYS; i += Sizes::kThreads) {
-      const Slot slot = addressing.template locate<1>(params, first + i % KEYS, 0);
-      if (i < KEYS && use_key_scales) {
-        start_copy(
-            scales[stage] + i, task.caches.key_scales + row_offset(params.k_scale, slot, head));
-      } else if (i >= KEYS && use_value_scales) {
-        start_copy(
-            scales[stage] + i, task.caches.value_scales + row_offset(params.v_scale, slot, head));
-      }
-    }
+  static METAL_FUNC int scale_index(Place place, int pass) {
+    return pass * Sizes::kThreads + place.thread_index;
   }
 };

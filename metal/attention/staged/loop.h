@@ -12,6 +12,7 @@ struct StagedLoop {
   typedef StagedAccumulator<Sizes, KEYS, Buffers> Own;
   typedef typename Own::Work Work;
   typedef typename Buffers::Place Place;
+  typedef typename Buffers::Sources Sources;
 
   STATIC_CONST int kStepKeys = KEYS;
   STATIC_CONST int kSlices = Sizes::kSlices;
@@ -46,26 +47,36 @@ struct StagedLoop {
     }
     UNROLL
     for (int stage = 0; stage < kSteps - 1; ++stage) {
-      start_ahead(params, task, memory.buffers, place, first_step + stage * KEYS, end, stage);
+      const int step = first_step + stage * KEYS;
+      if (step < end) {
+        memory.buffers.template start<true, true>(
+            params, task, Buffers::look_up(params, task.addressing, place, step), place, stage);
+      }
+      // Also when empty, so that the count of pending groups is the same in every step.
+      close_copy_group();
     }
     Own own;
     own.start(params, task);
-    const bool has_rows = own.first_row < task.tile.count;
+    const bool has_rows = Own::first_row(task) < task.tile.count;
     if (task.lane_index == 0) {
       memory.findings[task.simdgroup] = 0;
     }
     task.park(memory.parked);
     int stage = 0;
     for (int step = first_step; step < end; step += KEYS) {
+      const int copied_step = step + (kSteps - 1) * KEYS;
+      const Sources sources = Buffers::look_up(params, task.addressing, place, copied_step);
       if (kSteps > 1) {
         wait_for_copies<(kSteps > 1 ? kSteps - 2 : 0)>();
         finish<true, true>(task, memory, place, step, stage);
         // After that barrier no simdgroup still reads the last step, so its buffers are free.
-        const int last_stage = (stage == 0 ? kSteps : stage) - 1;
-        start_ahead(
-            params, task, memory.buffers, place, step + (kSteps - 1) * KEYS, end, last_stage);
+        if (copied_step < end) {
+          memory.buffers.template start<true, true>(
+              params, task, sources, place, (stage == 0 ? kSteps : stage) - 1);
+        }
+        close_copy_group();
       } else {
-        copy_now<true, (BUFFERS > 1)>(params, task, memory, place, step);
+        copy_now<true, (BUFFERS > 1)>(params, task, memory, sources, place, step);
       }
 
       typename Own::Scores scores = {};
@@ -76,7 +87,9 @@ struct StagedLoop {
         memory.scores[task.simdgroup / kSlices].put(scores, own.slice, task.lane_index);
       }
       if (BUFFERS == 1) {
-        copy_now<false, true>(params, task, memory, place, step);
+        copy_now<false, true>(
+            params, task, memory, Buffers::look_up(params, task.addressing, place, step), place,
+            step);
       } else if (kSlices > 1) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
@@ -112,21 +125,6 @@ struct StagedLoop {
   }
 
  private:
-  // Past the end the group is empty, so that the count of pending groups stays the same.
-  static METAL_FUNC void start_ahead(
-      const constant AttentionParams& params,
-      const thread Work& task,
-      threadgroup Buffers& buffers,
-      Place place,
-      int step,
-      int end,
-      int stage) {
-    if (step < end) {
-      buffers.template start<true, true>(params, task, place, step, stage);
-    }
-    close_copy_group();
-  }
-
   // Makes copies that have arrived ready for all threads.
   template <bool K, bool V>
   static METAL_FUNC void finish(
@@ -150,13 +148,14 @@ struct StagedLoop {
       const constant AttentionParams& params,
       const thread Work& task,
       threadgroup Memory& memory,
+      const thread Sources& sources,
       Place place,
       int step) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (BUFFERS == 1) {
       memory.buffers.clear_padding(place);
     }
-    memory.buffers.template start<K, V>(params, task, place, step, 0);
+    memory.buffers.template start<K, V>(params, task, sources, place, 0);
     close_copy_group();
     wait_for_copies<0>();
     finish<K, V>(task, memory, place, step, 0);

@@ -127,7 +127,7 @@ struct Accumulator {
       int key,
       int first_dim,
       Lane lane) thread {
-    const Slot slot = task.addressing.slot_of(params, key, key);
+    const Slot slot = task.addressing.slot_of(params, key);
     UNROLL
     for (int i = 0; i < Values::kTiles; ++i) {
       const float value = non_finite_value<Format>(

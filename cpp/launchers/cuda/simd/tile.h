@@ -58,6 +58,24 @@ METAL_FUNC half2 decode_fp8(Element first, Element second) {
 }
 #endif
 
+#define HAS_BFLOAT_CONVERSION
+// A bfloat of 128 has room for a byte's seven low bits. Its top bit chooses what to subtract.
+template <typename T>
+METAL_FUNC vec<T, 2> decode_integers_as(Element first, Element second, bool is_signed) {
+  vec<T, 2> result;
+  if constexpr (sizeof(T) == 2) {
+    const uint bytes = __byte_perm(first.word, second.word, first.byte + (4 + second.byte) * 0x100);
+    uint low, offset, sum;
+    asm("lop3.b32 %0, %1, 0x007f007f, %2, 0xea;" : "=r"(low) : "r"(bytes), "r"(0x43004300));
+    asm("lop3.b32 %0, %1, 0x00800080, %2, 0x6a;"
+        : "=r"(offset)
+        : "r"(bytes), "r"(is_signed ? 0xc300c300 : 0xc380c380));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(low), "r"(0x3f803f80), "r"(offset));
+    result = as_type<vec<T, 2>>(sum);
+  }
+  return result;
+}
+
 template <typename T>
 constexpr bool kIsHalf = false;
 template <>
