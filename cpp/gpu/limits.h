@@ -17,12 +17,11 @@ struct Limits {
 
   // For queries and outputs, where K and V stream through the other registers.
   int streamed_registers;
-  bool early_loads; // there are registers for loads that run ahead of their products
+  int early_load_registers; // with no more of those, loads can run ahead of their products
 
   // For queries and outputs, and for those and the scores, where K and V are staged.
   int staged_registers;
   int staged_registers_with_scores;
-  int min_staged_row_tiles; // that one matrix instruction takes
 
   int mass_registers; // for the keys and sums of the kernel that adds up attention mass
   int most_unlisted;  // sequences that plan themselves, without a launch of the planner

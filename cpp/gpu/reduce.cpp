@@ -13,11 +13,15 @@ constexpr int kReducesPerCore = 8;
 // Enough for the few parts of most merges.
 constexpr int kFewestPartGroups = 4;
 
-// So that the parts are one batch of loads.
+// Many rows fill the device by themselves, so there a group takes this many batches of loads.
+constexpr int kBatchesWithManyRows = 4;
+
+// So that the parts of few rows are one batch of loads, and wait for memory only once.
 int count_part_groups(int parts, int rows) {
-  const int groups = int(std::bit_ceil<unsigned>(ceil_div(parts, kPartsPerBatch)));
-  // Many rows fill the device by themselves, and idle groups would only add simdgroups.
-  return std::clamp<int>(groups, rows > kMostStreamedRows ? 1 : kFewestPartGroups, kSimdSize);
+  const bool has_many_rows = rows > kMostStreamedRows;
+  const int per_group = kPartsPerBatch * (has_many_rows ? kBatchesWithManyRows : 1);
+  const int groups = int(std::bit_ceil<unsigned>(ceil_div(parts, per_group)));
+  return std::clamp<int>(groups, has_many_rows ? 1 : kFewestPartGroups, kSimdSize);
 }
 
 } // namespace

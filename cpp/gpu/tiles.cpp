@@ -12,6 +12,8 @@ namespace mlx_paged::gpu {
 namespace {
 
 constexpr int kUsualSimdgroups = 4;
+// Products take row tiles in pairs, so that each block of K or V that is loaded serves two.
+constexpr int kFewestStagedRowTiles = 2;
 constexpr int kMostStagedRowTiles = 4;
 // The exchange of partial scores would cost a narrower slice as much as its products.
 constexpr int kNarrowestSlice = 64;
@@ -54,7 +56,7 @@ Tiles streamed_tiles(
   if (is_decode && rows <= limits.tuning.fma_rows && fma_registers <= budget * fma_splits) {
     tiles = {.row_tiles = 1, .dim_splits = fma_splits, .fma_rows = rows};
     registers = fma_registers / fma_splits;
-  } else if (rows > 8 && limits.early_loads) {
+  } else if (rows > 8 && 2 * per_tile / tiles.dim_splits <= limits.early_load_registers) {
     // Otherwise two simdgroups each read all of K and V, for 8 rows apiece.
     const int splits = streamed_splits(head, 2 * per_tile, budget, most_splits);
     if (2 * per_tile <= budget * splits) {
@@ -64,8 +66,9 @@ Tiles streamed_tiles(
   }
   const int wanted = is_decode ? limits.tuning.simdgroups : kUsualSimdgroups;
   tiles.simdgroups = std::clamp(wanted, tiles.dim_splits, most_simdgroups);
+  tiles.early_loads = registers <= limits.early_load_registers;
   // The rest hold K, V, addresses and score rules. Fitted to NVRTC's counts at head size 128.
-  registers = tiles.row_tiles * (registers + 40) + 16 * head.item_size + 8;
+  registers = tiles.row_tiles * registers + 16 * head.item_size + (tiles.row_tiles == 1 ? 48 : 40);
   tiles.resident = resident_threadgroups(limits, registers, tiles.simdgroups);
   return tiles;
 }
@@ -105,7 +108,7 @@ std::optional<Tiles> staged_tiles(
   const int most_rows = limits.tuning.prompt_rows * (head.has_scales ? 2 : 1);
   const int wanted_tiles = int(std::bit_ceil<unsigned>(ceil_div(std::min(rows, most_rows), 8)));
 
-  Tiles tiles{.row_tiles = limits.min_staged_row_tiles, .dim_splits = 1};
+  Tiles tiles{.row_tiles = kFewestStagedRowTiles, .dim_splits = 1};
   while (tiles.row_tiles * per_tile > limits.staged_registers * tiles.dim_splits &&
          tiles.dim_splits < most_simdgroups) {
     tiles.dim_splits *= 2;
@@ -116,8 +119,12 @@ std::optional<Tiles> staged_tiles(
          2 * tiles.row_tiles * per_tile <= limits.staged_registers * tiles.dim_splits) {
     tiles.row_tiles *= 2;
   }
-  tiles.simdgroups =
-      std::min(ceil_div(wanted_tiles, tiles.row_tiles) * tiles.dim_splits, most_simdgroups);
+  const int rows_per_simdgroup = 8 * tiles.row_tiles;
+  const int row_groups = int(std::bit_ceil<unsigned>(ceil_div(rows, rows_per_simdgroup)));
+  const int most_row_groups =
+      std::max(most_rows / rows_per_simdgroup, kUsualSimdgroups / tiles.dim_splits);
+  tiles.simdgroups = std::min(
+      std::clamp(row_groups, 1, std::max(most_row_groups, 1)) * tiles.dim_splits, most_simdgroups);
   // Few rows would leave few threads to copy and multiply, so then the head is cut finer.
   while (tiles.simdgroups < std::min(kUsualSimdgroups, most_simdgroups) &&
          head.value_dims >= 2 * tiles.dim_splits * kNarrowestSlice) {

@@ -93,13 +93,6 @@ METAL_FUNC float2 multiply_add_8x8(vec<T, 2> left, vec<T, 2> right, float2 sum) 
   return reinterpret_cast<thread float2&>(d.thread_elements());
 }
 
-// sum += left0 right0 + left1 right1
-template <typename T>
-METAL_FUNC void multiply_add(
-    thread float2& sum, vec<T, 2> left0, vec<T, 2> left1, vec<T, 2> right0, vec<T, 2> right1) {
-  sum = multiply_add_8x8<T>(left1, right1, multiply_add_8x8<T>(left0, right0, sum));
-}
-
 // [sum0]    [left00 left01] [right0]
 // [sum1] += [left10 left11] [right1]
 template <typename T>

@@ -215,19 +215,12 @@ struct StagedAccumulator {
       thread Sums& sums, int column, const thread Left& left, int inner, RightOperands<T> right) {
     UNROLL
     for (int t = 0; t < kRowTiles; t += 2) {
-      const int next = (t + 1) % kRowTiles;
       UNROLL
       for (int j = 0; j < 2; ++j) {
-        if (kRowTiles == 1) {
-          multiply_add<T>(
-              sums.at[t][column + j], left.at[t][inner], left.at[t][inner + 1], right.at[0][j],
-              right.at[1][j]);
-        } else {
-          multiply_add<T>(
-              sums.at[t][column + j], sums.at[next][column + j], left.at[t][inner],
-              left.at[t][inner + 1], left.at[next][inner], left.at[next][inner + 1], right.at[0][j],
-              right.at[1][j]);
-        }
+        multiply_add<T>(
+            sums.at[t][column + j], sums.at[t + 1][column + j], left.at[t][inner],
+            left.at[t][inner + 1], left.at[t + 1][inner], left.at[t + 1][inner + 1], right.at[0][j],
+            right.at[1][j]);
       }
     }
   }

@@ -266,11 +266,3 @@ METAL_FUNC void multiply_add(
         right1);
   }
 }
-
-// Tensor cores take 16 rows, so half of this product is idle.
-template <typename T>
-METAL_FUNC void multiply_add(
-    float2& sum, vec<T, 2> left0, vec<T, 2> left1, vec<T, 2> right0, vec<T, 2> right1) {
-  float2 unused = 0.0f;
-  multiply_add<T>(sum, unused, left0, left1, left0, left1, right0, right1);
-}
