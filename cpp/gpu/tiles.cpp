@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdio>
 #include <optional>
 
 #include "metal/shared/sequence.h"
@@ -131,36 +130,14 @@ std::optional<Tiles> staged_tiles(
     tiles.simdgroups *= 2;
     tiles.dim_splits *= 2;
   }
-  const bool fits = fit_staging(limits, head, tiles);
-  // DEV
-  if (const char* dev = getenv("DEV_TILES"); dev && *dev) {
-    sscanf(
-        dev, "%d,%d,%d,%d,%d,%d", &tiles.simdgroups, &tiles.row_tiles, &tiles.dim_splits,
-        &tiles.staged_keys, &tiles.buffers, &tiles.resident);
-    tiles.staged_bytes =
-        staged_tile_bytes(
-            tiles.staged_keys, tiles.buffers,
-            staged_pitch(head.key_dims, tiles.dim_splits, head.item_size),
-            staged_pitch(head.value_dims, tiles.dim_splits, head.item_size)) +
-        staged_extra_bytes(
-            tiles.staged_keys, tiles.buffers, tiles.dim_splits, tiles.simdgroups, tiles.row_tiles);
-  }
-  // END
-  return fits ? std::optional(tiles) : std::nullopt;
+  return fit_staging(limits, head, tiles) ? std::optional(tiles) : std::nullopt;
 }
 
 } // namespace
 
 Tiles choose_tiles(
     const Limits& limits, HeadShape head, int rows, bool is_decode, int most_simdgroups) {
-  Tiles streamed = streamed_tiles(limits, head, rows, is_decode, most_simdgroups);
-  // DEV
-  if (const char* dev = getenv("DEV_STREAMED"); dev && *dev) {
-    sscanf(
-        dev, "%d,%d,%d,%d", &streamed.simdgroups, &streamed.row_tiles, &streamed.dim_splits,
-        &streamed.resident);
-  }
-  // END
+  const Tiles streamed = streamed_tiles(limits, head, rows, is_decode, most_simdgroups);
   if (rows <= std::min(kMostStreamedRows, streamed.rows())) {
     return streamed;
   }

@@ -36,7 +36,7 @@ METAL_FUNC bool fits_arrays(const constant AttentionParams& params, Sequence seq
          (!use_beams || params.beams.by_cyclic_index != 0 || sequence.length <= params.beams.width);
 }
 
-// Finds the keys of one sequence. BLOCK_SIZE is 0 where it is known only at vector time.
+// Finds the keys of one sequence. BLOCK_SIZE is 0 where it is known only at run time.
 template <int BLOCK_SIZE>
 struct Addressing {
   const device int* block_tables;
