@@ -31,6 +31,19 @@ def kernel_backend(request, monkeypatch):
     yield from use_backend(request.param, monkeypatch)
 
 
+@pytest.fixture(params=[name for name in BACKENDS if name == "simulator"])
+def simulator(request, monkeypatch):
+    """For what only the simulator can be told, such as its number of cores."""
+    yield from use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["apple", "nvidia"])
+def tiles(request, monkeypatch):
+    """Each make's tile sizes."""
+    monkeypatch.setenv("MLX_PAGED_TILES", request.param)
+    return request.param
+
+
 @pytest.fixture(params=[name for name in BACKENDS if name != "simulator"])
 def fast_backend(request, monkeypatch):
     """For work that would take the simulator minutes."""

@@ -1,7 +1,7 @@
 import re
 import sys
-from collections import namedtuple
 from pathlib import Path
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -18,15 +18,41 @@ if sys.platform == "linux":
 if mx.is_available(mx.gpu):
     BACKENDS.append("gpu")
 
-Launch = namedtuple("Launch", "host_name function arguments grid threads")
+
+class Launch(NamedTuple):
+    host_name: str
+    function: str
+    arguments: str
+    grid: tuple[int, int]
+    threads: int
+    accesses: dict[int, str]  # by buffer slot
+
+    def size(self, label):
+        """The template argument with that label in the host name."""
+        return int(re.search(rf"_{label}(\d+)(?:_|$)", self.host_name)[1])
+
+    @property
+    def is_staged(self):
+        return self.size("sk") > 0
 
 
 def parse_launches(log):
-    pattern = r"\[mlx_paged\] (\w+) = (\w+)<(.*)>, grid (\d+) x (\d+), (\d+) threads"
+    pattern = r"\[mlx_paged\] (\w+) = (\w+)<(.*)>, grid (\d+) x (\d+), (\d+) threads.*buffers(.*)"
     return [
-        Launch(name, function, arguments, (int(x), int(y)), int(threads))
-        for name, function, arguments, x, y, threads in re.findall(pattern, log)
+        Launch(
+            name,
+            function,
+            arguments,
+            (int(x), int(y)),
+            int(threads),
+            {int(slot): access for slot, access in re.findall(r"(\d+):(\w+)", buffers)},
+        )
+        for name, function, arguments, x, y, threads, buffers in re.findall(pattern, log)
     ]
+
+
+def attention_launches(launches):
+    return [launch for launch in launches() if launch.function == "paged_attention"]
 
 
 def ids(value):

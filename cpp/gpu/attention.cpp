@@ -46,7 +46,7 @@ struct AttentionCall {
                           {constant::value_load_bytes, load_bytes(arrays.v_cache, params.v)},
                           {constant::use_value_quads, has_value_quads(arrays, params)},
                           {constant::use_value_scales, arrays.v_scales.has_value()},
-                          {constant::use_early_loads, tiles.early_loads}});
+                          {constant::has_spare_registers, tiles.has_spare_registers}});
     return {
         .header = "attention/attention.h",
         .function = "paged_attention",

@@ -11,7 +11,7 @@ namespace {
 // docs/architecture.md gives the reasons for each.
 constexpr Limits kApple = {
     .tuning =
-        {.fma_rows = 2,
+        {.fma_rows = 1,
          .simdgroups = 4,
          .keys_per_unit = 128,
          .prompt_rows = 32,
@@ -21,9 +21,9 @@ constexpr Limits kApple = {
     .threadgroup_bytes = 32 << 10,
     .core_bytes = 60 << 10,
     .streamed_registers = 50,
-    .early_load_registers = 32,
     .staged_registers = 50,
     .staged_registers_with_scores = 64,
+    .light_registers = 32,
     .mass_registers = 72,
     .most_unlisted = 64,
     .piece_flops = 1e11};
@@ -40,9 +40,9 @@ constexpr Limits kNvidia = {
     .threadgroup_bytes = 99 << 10,
     .core_bytes = 224 << 10,
     .streamed_registers = 100,
-    .early_load_registers = 256,
     .staged_registers = 200,
     .staged_registers_with_scores = 240,
+    .light_registers = 256,
     .mass_registers = 192,
     .most_unlisted = 128,
     .piece_flops = 0};
@@ -58,6 +58,9 @@ Limits limits_for(Vendor vendor) {
   }
   const bool is_apple = name.empty() ? vendor == Vendor::apple : name == "apple";
   Limits limits = is_apple ? kApple : kNvidia;
+  if (vendor == Vendor::apple) {
+    limits.threadgroup_bytes = kApple.threadgroup_bytes; // whichever sizes it was asked to use
+  }
   limits.tuning = tuned(limits.tuning);
   return limits;
 }

@@ -17,11 +17,13 @@ struct Limits {
 
   // For queries and outputs, where K and V stream through the other registers.
   int streamed_registers;
-  int early_load_registers; // with no more of those, loads can run ahead of their products
 
   // For queries and outputs, and for those and the scores, where K and V are staged.
   int staged_registers;
   int staged_registers_with_scores;
+
+  // Queries and outputs that take no more leave registers to spare, as for loads that run ahead.
+  int light_registers;
 
   int mass_registers; // for the keys and sums of the kernel that adds up attention mass
   int most_unlisted;  // sequences that plan themselves, without a launch of the planner

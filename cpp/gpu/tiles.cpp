@@ -55,7 +55,7 @@ Tiles streamed_tiles(
   if (is_decode && rows <= limits.tuning.fma_rows && fma_registers <= budget * fma_splits) {
     tiles = {.row_tiles = 1, .dim_splits = fma_splits, .fma_rows = rows};
     registers = fma_registers / fma_splits;
-  } else if (rows > 8 && 2 * per_tile / tiles.dim_splits <= limits.early_load_registers) {
+  } else if (rows > 8 && 2 * per_tile / tiles.dim_splits <= limits.light_registers) {
     // Otherwise two simdgroups each read all of K and V, for 8 rows apiece.
     const int splits = streamed_splits(head, 2 * per_tile, budget, most_splits);
     if (2 * per_tile <= budget * splits) {
@@ -65,7 +65,7 @@ Tiles streamed_tiles(
   }
   const int wanted = is_decode ? limits.tuning.simdgroups : kUsualSimdgroups;
   tiles.simdgroups = std::clamp(wanted, tiles.dim_splits, most_simdgroups);
-  tiles.early_loads = registers <= limits.early_load_registers;
+  tiles.has_spare_registers = registers <= limits.light_registers;
   // The rest hold K, V, addresses and score rules. Fitted to NVRTC's counts at head size 128.
   registers = tiles.row_tiles * registers + 16 * head.item_size + (tiles.row_tiles == 1 ? 48 : 40);
   tiles.resident = resident_threadgroups(limits, registers, tiles.simdgroups);
@@ -89,6 +89,7 @@ bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
         tiles.staged_keys = keys;
         tiles.buffers = buffers;
         tiles.staged_bytes = bytes;
+        tiles.has_spare_registers = held <= limits.light_registers;
         // The rest hold a block of K or V, addresses and the rows' states.
         tiles.resident = std::min(
             resident_threadgroups(limits, registers + 64, tiles.simdgroups),

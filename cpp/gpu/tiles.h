@@ -18,11 +18,11 @@ struct HeadShape {
 };
 
 struct Tiles {
-  int simdgroups;   // per threadgroup
-  int row_tiles;    // of 8 query rows, per simdgroup
-  int dim_splits;   // simdgroups that take slices of the same rows
-  int fma_rows;     // 0: the matrix units do the products
-  bool early_loads; // streamed loads run ahead of their products
+  int simdgroups;           // per threadgroup
+  int row_tiles;            // of 8 query rows, per simdgroup
+  int dim_splits;           // simdgroups that take slices of the same rows
+  int fma_rows;             // 0: the matrix units do the products
+  bool has_spare_registers; // as in metal/attention/task.h
   // These are 0 where K and V are streamed.
   int staged_keys;
   int buffers; // as in metal/shared/staging.h

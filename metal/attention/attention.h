@@ -113,6 +113,7 @@ template <
       RuleArrays{use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr},
       destination,
       int(simdgroup),
-      int(lane_index)};
+      int(lane_index),
+      STAGED_KEYS > 0 || !has_spare_registers};
   Loop::run(tiled, task, memory);
 }

@@ -31,9 +31,11 @@ struct ScoreRules {
       const constant AttentionParams& params, float product, int key) const thread {
     float result = product * (params.score.scale * M_LOG2E_F);
     if (use_softcap) {
+      // Under a tiny cap this ratio overflows, and infinity times a product of 0 would be NaN.
+      const float ratio = params.score.scale / params.score.softcap;
+      const float finite_ratio = precise::min(precise::max(ratio, -FLT_MAX), FLT_MAX);
       // The fast tanh overflows to NaN.
-      result = params.score.softcap * M_LOG2E_F *
-               precise::tanh(product * (params.score.scale / params.score.softcap));
+      result = params.score.softcap * M_LOG2E_F * precise::tanh(product * finite_ratio);
     }
     if (use_alibi) {
       result -= slope * float(abs(position - key));

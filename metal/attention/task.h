@@ -5,6 +5,10 @@
 #include "attention/destination.h"
 #include "kv/rows.h"
 
+// Whether there are registers to spare, as on NVIDIA's GPUs. Then loads run ahead of the products
+// that need them, which keeps more of them in flight, and nothing is worked out twice.
+constant bool has_spare_registers [[function_constant(47)]];
+
 // The template arguments that both ways of reading have.
 template <
     typename T,
@@ -50,11 +54,14 @@ struct Task {
   Destination<T> destination;
   int simdgroup;
   int lane_index;
+  // Not in a streamed loop with registers to spare. There it makes NVRTC load V only after the
+  // products with K, which slows an 8-bit decode by a tenth.
+  bool parks_simdgroup;
 
   METAL_FUNC void park(threadgroup ParkedTask* by_simdgroup) const thread {
     if (lane_index == 0) {
-      by_simdgroup[simdgroup] =
-          ParkedTask{tile, sequence.length, has_wrong_lengths ? 1 : 0, simdgroup};
+      by_simdgroup[simdgroup] = ParkedTask{
+          tile, sequence.length, has_wrong_lengths ? 1 : 0, parks_simdgroup ? simdgroup : 0};
     }
   }
 
@@ -64,7 +71,14 @@ struct Task {
     tile = parked.tile;
     sequence = Sequence{tile.item.first_query, tile.item.num_queries, parked.length};
     has_wrong_lengths = parked.has_wrong_lengths != 0;
-    simdgroup = parked.simdgroup;
+    simdgroup = parks_simdgroup ? parked.simdgroup : simdgroup;
+  }
+
+  // Called in each step, this keeps a compiler from working out the head's offsets in K, V and
+  // their scales before the loop, and holding all four in registers.
+  METAL_FUNC void reread_head(const threadgroup ParkedTask* by_simdgroup) thread {
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+    tile.kv_head = by_simdgroup[simdgroup].tile.kv_head;
   }
 
   // They hide the keys of other items too.

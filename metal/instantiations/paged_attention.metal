@@ -8,76 +8,102 @@
 #include "plan/split_counts.h"
 
 // clang-format off
-#define instantiate_attention(T, head, block, partition, row_tiles, format, fma_rows)           \
+#define instantiate_attention(T, head, block, threads, partition, row_tiles, format, splits,    \
+                              keys, buffers, fma_rows)                                          \
   instantiate_kernel(                                                                           \
-      "paged_attention_" #T "_hs" #head "_bs" #block "_nt128_nsl32_ps" #partition               \
-      "_vs" #head "_rt" #row_tiles "_kv" #format "_fma" #fma_rows,                              \
-      paged_attention, T, head, block, 128, partition, head, row_tiles, format, fma_rows)
+      "paged_attention_" #T "_hs" #head "_bs" #block "_nt" #threads "_nsl32_ps" #partition      \
+      "_vs" #head "_rt" #row_tiles "_kv" #format "_ds" #splits "_sk" #keys "_sb" #buffers       \
+      "_fma" #fma_rows,                                                                         \
+      paged_attention, T, head, block, threads, partition, head, row_tiles, format, splits,     \
+      keys, buffers, fma_rows)
 
 #define instantiate_reduce(T, head, partition)                                                  \
   instantiate_kernel(                                                                           \
       "paged_attention_v2_reduce_" #T "_hs" #head "_nt128_nsl32_ps" #partition,                 \
       paged_attention_v2_reduce, T, head, 128, partition)
 
-// Formats are those of CacheFormat.
-#define instantiate_formats(T, head, block, row_tiles, fma_rows)                                \
-  instantiate_attention(T, head, block, 0, row_tiles, 0, fma_rows)                              \
-  instantiate_attention(T, head, block, 0, row_tiles, 1, fma_rows)                              \
-  instantiate_attention(T, head, block, 0, row_tiles, 2, fma_rows)                              \
-  instantiate_attention(T, head, block, 0, row_tiles, 3, fma_rows)
-
 // Block size 0 serves dense caches and every other block size.
-#define instantiate_blocks(T, head, row_tiles, fma_rows)                                        \
-  instantiate_formats(T, head, 0, row_tiles, fma_rows)                                          \
-  instantiate_formats(T, head, 8, row_tiles, fma_rows)                                          \
-  instantiate_formats(T, head, 16, row_tiles, fma_rows)                                         \
-  instantiate_formats(T, head, 32, row_tiles, fma_rows)
+#define instantiate_blocks(T, head, ...)                                                        \
+  instantiate_attention(T, head, 0, __VA_ARGS__)                                                \
+  instantiate_attention(T, head, 8, __VA_ARGS__)                                                \
+  instantiate_attention(T, head, 16, __VA_ARGS__)                                               \
+  instantiate_attention(T, head, 32, __VA_ARGS__)
 
-#define instantiate_decode(T, head, fma_rows)                                                   \
-  instantiate_blocks(T, head, 1, fma_rows)                                                      \
-  instantiate_attention(T, head, 0, 512, 1, 0, fma_rows)                                        \
-  instantiate_attention(T, head, 8, 512, 1, 0, fma_rows)                                        \
-  instantiate_attention(T, head, 16, 512, 1, 0, fma_rows)                                       \
-  instantiate_attention(T, head, 32, 512, 1, 0, fma_rows)
+// The formats of CacheFormat. They meet a block size only in the addressing, so one stands for all.
+#define instantiate_8_bit(T, head, threads, row_tiles, ...)                                     \
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 1, __VA_ARGS__)                     \
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 2, __VA_ARGS__)                     \
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 3, __VA_ARGS__)
 
-#define instantiate_head(T, head)                                                               \
-  instantiate_decode(T, head, 0)                                                                \
+#define instantiate_streamed(T, head, splits, fma_rows)                                         \
+  instantiate_blocks(T, head, 128, 0, 1, 0, splits, 0, 0, fma_rows)                             \
+  instantiate_blocks(T, head, 128, 512, 1, 0, splits, 0, 0, fma_rows)                           \
+  instantiate_8_bit(T, head, 128, 1, splits, 0, 0, fma_rows)
+
+// `splits` is that of matrices and of one row in plain FMA. Two rows are a choice of the tuning.
+#define instantiate_decode(T, head, splits, splits_of_two_rows)                                 \
+  instantiate_streamed(T, head, splits, 0)                                                      \
+  instantiate_streamed(T, head, splits, 1)                                                      \
+  instantiate_attention(T, head, 16, 128, 0, 1, 0, splits_of_two_rows, 0, 0, 2)                 \
   instantiate_reduce(T, head, 0)                                                                \
   instantiate_reduce(T, head, 512)
 
-#define instantiate_fma(T, head)                                                                \
-  instantiate_decode(T, head, 1)                                                                \
-  instantiate_decode(T, head, 2)
+#define instantiate_staged(T, head, threads, splits, keys, buffers)                             \
+  instantiate_blocks(T, head, threads, 0, 2, 0, splits, keys, buffers, 0)
 
-#define instantiate_type(T)                                                                     \
-  instantiate_head(T, 64)                                                                       \
-  instantiate_head(T, 80)                                                                       \
-  instantiate_head(T, 96)                                                                       \
-  instantiate_head(T, 112)                                                                      \
-  instantiate_head(T, 128)                                                                      \
-  instantiate_head(T, 192)                                                                      \
-  instantiate_head(T, 256)                                                                      \
-  instantiate_fma(T, 64)                                                                        \
-  instantiate_fma(T, 80)                                                                        \
-  instantiate_kernel("merge_attention_states_" #T "_nt128", merge_attention_states, T, 128)
+#define instantiate_staged_8_bit(T, head, threads, splits, keys, buffers)                       \
+  instantiate_8_bit(T, head, threads, 2, splits, keys, buffers, 0)
 
-// Two row tiles and plain FMA are used only where an Apple GPU has the registers for them.
+// The sizes are those that cpp/gpu/tiles.cpp works out.
 #define instantiate_16_bit(T)                                                                   \
-  instantiate_type(T)                                                                           \
-  instantiate_blocks(T, 64, 2, 0)                                                               \
-  instantiate_fma(T, 96)                                                                        \
-  instantiate_fma(T, 112)                                                                       \
-  instantiate_fma(T, 128)                                                                       \
-  instantiate_decode(T, 192, 1)                                                                 \
-  instantiate_decode(T, 256, 1)
+  instantiate_decode(T, 64, 1, 1)                                                               \
+  instantiate_decode(T, 80, 1, 1)                                                               \
+  instantiate_decode(T, 96, 1, 1)                                                               \
+  instantiate_decode(T, 112, 1, 2)                                                              \
+  instantiate_decode(T, 128, 1, 2)                                                              \
+  instantiate_decode(T, 192, 2, 2)                                                              \
+  instantiate_decode(T, 256, 2, 4)                                                              \
+  instantiate_streamed(T, 512, 4, 0)                                                            \
+  instantiate_streamed(T, 512, 4, 1)                                                            \
+  instantiate_reduce(T, 512, 0)                                                                 \
+  instantiate_reduce(T, 512, 512)                                                               \
+  instantiate_staged(T, 64, 64, 1, 32, 4)                                                       \
+  instantiate_staged(T, 64, 128, 1, 32, 4)                                                      \
+  instantiate_staged(T, 80, 128, 2, 16, 4)                                                      \
+  instantiate_staged(T, 96, 128, 2, 16, 4)                                                      \
+  instantiate_staged(T, 112, 128, 2, 16, 4)                                                     \
+  instantiate_staged(T, 128, 128, 2, 16, 4)                                                     \
+  instantiate_staged(T, 192, 256, 4, 16, 2)                                                     \
+  instantiate_staged(T, 256, 256, 4, 16, 2)                                                     \
+  instantiate_staged(T, 512, 256, 8, 16, 1)                                                     \
+  instantiate_staged_8_bit(T, 64, 128, 1, 16, 4)                                                \
+  instantiate_staged_8_bit(T, 128, 256, 2, 16, 4)                                               \
+  instantiate_staged_8_bit(T, 256, 256, 4, 16, 2)                                               \
+  instantiate_staged_8_bit(T, 512, 256, 8, 16, 1)                                               \
+  instantiate_kernel("merge_attention_states_" #T "_nt128", merge_attention_states, T, 128)
 
 instantiate_16_bit(half)
 instantiate_16_bit(bfloat)
 
-instantiate_type(float)
-instantiate_decode(float, 96, 1)
-instantiate_decode(float, 112, 1)
-instantiate_decode(float, 128, 1)
+instantiate_decode(float, 64, 1, 1)
+instantiate_decode(float, 80, 1, 2)
+instantiate_decode(float, 96, 1, 2)
+instantiate_decode(float, 112, 2, 2)
+instantiate_decode(float, 128, 2, 2)
+instantiate_decode(float, 192, 2, 4)
+instantiate_decode(float, 256, 4, 4)
+instantiate_streamed(float, 512, 4, 0)
+instantiate_reduce(float, 512, 0)
+instantiate_reduce(float, 512, 512)
+instantiate_staged(float, 64, 128, 2, 16, 4)
+instantiate_staged(float, 80, 128, 2, 16, 4)
+instantiate_staged(float, 96, 128, 2, 16, 4)
+instantiate_staged(float, 112, 256, 4, 16, 2)
+instantiate_staged(float, 128, 256, 4, 16, 2)
+instantiate_staged(float, 192, 256, 4, 16, 1)
+instantiate_staged(float, 256, 256, 8, 16, 1)
+instantiate_staged_8_bit(float, 128, 256, 4, 16, 2)
+instantiate_kernel("merge_attention_states_float_nt128", merge_attention_states, float, 128)
 
 instantiate_kernel("plan_attention_nt256", plan_attention, 256)
 instantiate_kernel("prepare_varlen_num_blocks_nt128", prepare_varlen_num_blocks, 128)

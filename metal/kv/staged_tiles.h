@@ -101,7 +101,7 @@ struct StagedTile {
     if (Format::kHasScales) {
       UNROLL
       for (int pass = 0; pass < Place::kPasses; ++pass) {
-        UNROLL
+        UNROLL_DECODING
         for (int i = 0; i < kPieces; i += Place::kThreadsPerKey) {
           if (has_piece(place, i)) {
             decode(first_of(place, pass) + i * kVectorsPerPiece);

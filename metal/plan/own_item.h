@@ -53,7 +53,7 @@ struct SmallPlan {
     const float batch_units = simd_sum(units);
     int items = 0;
     FOR_OWN_SEQUENCES(i) {
-      const int parts = use_partitioning ? even_parts_of(batch, work, demands[i], batch_units) : 1;
+      const int parts = use_partitioning ? even_parts_of(work, demands[i], batch_units) : 1;
       plans[i] = plan_of(lane * sequences_per_lane + i, demands[i], parts);
       items += plans[i].items();
     }

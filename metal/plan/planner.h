@@ -30,8 +30,7 @@ struct Batch {
     const Demand own = demand(params, s);
     return plan_of(
         s, own,
-        assigner.take(
-            params.work, own, even_parts_of(params.batch, params.work, own, assigner.batch_units)));
+        assigner.take(params.work, own, even_parts_of(params.work, own, assigner.batch_units)));
   }
 };
 
@@ -82,7 +81,7 @@ template <int NUM_THREADS>
   NO_UNROLL
   for (int s = own.begin; s < own.end; ++s) {
     const Demand demand = batch.demand(params, s);
-    even_items += demand.row_tiles * even_parts_of(params.batch, work, demand, units.all);
+    even_items += demand.row_tiles * even_parts_of(work, demand, units.all);
   }
   const PartAssigner start = {
       units.all, units.before,

@@ -63,15 +63,12 @@ STATIC_CONST float kUnevenSlack = 1.1f;
 STATIC_CONST float kEvenSlack = 1.24f;
 
 // The parts of a sequence that need not wait for a core.
-METAL_FUNC int even_parts_of(
-    const constant BatchParams& batch,
-    const constant WorkParams& work,
-    Demand demand,
-    float batch_units) {
+METAL_FUNC int even_parts_of(const constant WorkParams& work, Demand demand, float batch_units) {
   const float per_unit = parts_per_unit(work, batch_units);
-  const bool is_average = demand.units() * float(batch.num_sequences) == batch_units;
-  return is_average ? parts_of(demand, per_unit, kEvenSlack)
-                    : parts_of(demand, per_unit, kUnevenSlack);
+  // An even batch is a whole number of such sequences, also where empty ones pad it.
+  const float copies = rint(batch_units / max(demand.units(), 1.0f));
+  return copies * demand.units() == batch_units ? parts_of(demand, per_unit, kEvenSlack)
+                                                : parts_of(demand, per_unit, kUnevenSlack);
 }
 
 // Takes sequences in the order of the batch, from any of them on.

@@ -5,6 +5,9 @@
 
 #include "simd/lanes.h"
 
+// Unrolled, the loop that decodes a staged row would spill.
+#define UNROLL_DECODING NO_UNROLL
+
 // Sixteen bytes of a row that nothing writes until their last use, and whose rest is read soon.
 METAL_FUNC uint4 load_from_row(const device uint4* source) {
   return *source;

@@ -15,7 +15,7 @@ from mlx_paged._testing.families import FAMILIES
 from mlx_paged._testing.problems import Problem, pack_keys, random_problem
 from mlx_paged._toolchain import simulator, translate
 
-HEAD_SIZES = (64, 80, 96, 112, 128, 192, 256)
+HEAD_SIZES = (64, 80, 96, 112, 128, 192, 256, 512)
 BLOCK_SIZES = (8, 16, 32, None)
 
 EMPTY_KERNEL = """

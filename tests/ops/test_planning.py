@@ -1,5 +1,7 @@
 """The split rule, the work list that follows from it, and the launches."""
 
+import itertools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -159,6 +161,34 @@ def test_a_long_sequence_fills_the_device_once(kernel_backend):
     assert items_at_once(kv_heads=8) == pytest.approx(threadgroups / 8, abs=1)
 
 
+def threadgroups_of(sequences, kv_heads, head_dim=128):
+    """Those that an even batch of long decodes gives work to."""
+    q = mx.zeros((sequences + 1, 4 * kv_heads, head_dim), mx.float16)
+    cache = mx.zeros((sequences + 1, kv_heads, 2**18, head_dim), mx.float16)
+    work = work_items(mp.plan_attention(q, cache, None, mx.array([2**18] * sequences + [0])))
+    parts = {item.sequence: item.parts for item in work if item.parts}
+    return kv_heads * sum(parts[sequence] for sequence in range(sequences))
+
+
+@pytest.mark.parametrize("cores", [7, 8, 10, 14, 16, 19, 20, 30, 32, 38, 40, 60, 76, 80])
+def test_an_even_batch_starts_all_at_once(simulator, cores, monkeypatch):
+    monkeypatch.setenv("MLX_PAGED_SIMULATE_CORES", str(cores))
+    places = threadgroups_of(1, kv_heads=1)
+    assert places == 3 * cores
+    for sequences, kv_heads in [(1, 8), (1, 4), (2, 8), (2, 2), (3, 2), (5, 1)]:
+        at_once = places // kv_heads
+        # Several sequences that would leave a fifth of the places idle are staggered instead.
+        if at_once % sequences < 0.19 * at_once:
+            expected = (at_once - at_once % sequences) * kv_heads
+            assert threadgroups_of(sequences, kv_heads) == expected
+
+
+@pytest.mark.parametrize("head_dim", [256, 512])
+def test_no_thread_is_planned_more_than_128_registers(simulator, head_dim):
+    # A core then holds three threadgroups.
+    assert threadgroups_of(1, 1, head_dim) >= 3 * _ext.core_count()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_cores_run_out_of_work_together(kernel_backend, seed):
     cores = items_at_once(kv_heads=4)
@@ -171,6 +201,12 @@ def test_cores_run_out_of_work_together(kernel_backend, seed):
             ends[ends.argmin()] += length / parts
     # A second wave of whole parts would take up to twice the mean.
     assert ends.max() < 1.25 * ends.mean()
+
+
+def live_items_by_pass(plan):
+    """The passes' lists follow each other, and the kinds of sequences in them grow longer."""
+    live = [item for item in work_items(plan) if item.parts]
+    return [list(items) for _, items in itertools.groupby(live, lambda item: item.num_queries)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -189,15 +225,17 @@ def test_the_work_list_holds_each_part_once(kernel_backend, seed):
         mx.array(lengths),
         cu_seqlens_q=offsets(queries) if seed % 3 == 0 else None,
     )
-    live = [item for item in work_items(plan) if item.parts]
-    tiles = list(dict.fromkeys((x.sequence, x.first_row, x.parts, x.first_slot) for x in live))
-    assert {s for s, *_ in tiles} == set(np.flatnonzero(queries))
-    split = [tile for tile in tiles if tile[2] > 1]
-    items = [(s, row, part) for s, row, parts, _ in tiles for part in range(parts)]
-    merges = [(s, row, 0) for s, row, *_ in split]
-    assert [(x.sequence, x.first_row, x.part) for x in live] == items + merges
-    slots = [slot + part for *_, parts, slot in split for part in range(parts)]
-    assert slots == list(range(len(slots)))
+    passes = live_items_by_pass(plan)
+    sequences = [s for live in passes for s in {item.sequence for item in live}]
+    assert sorted(sequences) == np.flatnonzero(queries).tolist()
+    for live in passes:
+        tiles = list(dict.fromkeys((x.sequence, x.first_row, x.parts, x.first_slot) for x in live))
+        split = [tile for tile in tiles if tile[2] > 1]
+        items = [(s, row, part) for s, row, parts, _ in tiles for part in range(parts)]
+        merges = [(s, row, 0) for s, row, *_ in split]
+        assert [(x.sequence, x.first_row, x.part) for x in live] == items + merges
+        slots = [slot + part for *_, parts, slot in split for part in range(parts)]
+        assert slots == list(range(len(slots)))
 
 
 @pytest.mark.parametrize("count", [40, 130], ids=["unlisted", "listed"])
@@ -274,12 +312,8 @@ def test_the_environment_overrides_the_split_count(kernel_backend, launches, mon
     assert launches()[0].grid == (3 * 2, 1)
 
 
+@pytest.mark.usefixtures("simulator")
 class TestThreadLimit:
-    @pytest.fixture(autouse=True)
-    def only_simulated(self, kernel_backend):
-        if kernel_backend != "simulator":
-            pytest.skip("only the simulator's limit can be set")
-
     @pytest.mark.parametrize(("limit", "threads"), [(96, 64), (32, 32)])
     def test_steps_down(self, limit, threads, launches, monkeypatch):
         monkeypatch.setenv("MLX_PAGED_SIMULATE_MAX_THREADS", str(limit))

@@ -107,6 +107,25 @@ def test_program_order_under_any_evaluation_order(backend, seed):
         assert out[0, 0, 0].item() == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("reader", ["attend", "scores", "gather", "step"])
+def test_readers_bind_the_pool_so_that_writes_wait(
+    kernel_backend, launches, reader, kv_cache_dtype
+):
+    """Only a real GPU lets a write overtake a read, but the bindings show it everywhere."""
+    pool = mp.KVPool(1, 1, 64, dtype=mx.float32, kv_cache_dtype=kv_cache_dtype)
+    batch = mx.array([[0]]), mx.array([1])
+    calls = {
+        "attend": lambda: pool.attend(rows(0), *batch),
+        "scores": lambda: pool.scores(rows(0), *batch, mx.zeros((1, 1))),
+        "gather": lambda: pool.gather(mx.array([0])),
+        "step": lambda: pool.step(rows(0), rows(0), rows(0), *batch),
+    }
+    mx.eval(calls[reader]())
+    arrays = (1 if reader == "scores" else 2) * (2 if kv_cache_dtype == "int8" else 1)
+    assert list(launches()[-1].accesses.values()).count("ordered_read") == arrays
+
+
 @pytest.mark.parametrize("evaluate", [mx.eval, mx.async_eval])
 def test_peak_memory_is_flat(fast_backend, evaluate):
     pool = mp.KVPool(4096, 8, 64, dtype=mx.float32)

@@ -79,17 +79,23 @@ def test_matrices_serve_the_rest(fma_rows, given, launches):
     assert variant(launches) == "fma0"
 
 
-@pytest.mark.parametrize("heads", [2, 40])
+@pytest.mark.parametrize("heads", [2, 28])
 @pytest.mark.parametrize(("simdgroups", "tokens_per_split"), [(2, 64), (8, 256)])
 def test_threadgroup_and_split_sizes(simdgroups, tokens_per_split, heads, launches):
     _ext.set_tuning(fma_rows=2, simdgroups=simdgroups, tokens_per_split=tokens_per_split)
-    assert _ext.tuning() == {
-        "fma_rows": 2,
-        "simdgroups": simdgroups,
-        "tokens_per_split": tokens_per_split,
-    }
+    chosen = {"fma_rows": 2, "simdgroups": simdgroups, "tokens_per_split": tokens_per_split}
+    assert _ext.tuning().items() >= chosen.items()
     check(random_problem([3, 1100], dtype=mx.float16, heads=heads))
     assert launches()[0].threads == 32 * simdgroups
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(32, 16), (64, 32), (128, 64)])
+def test_prompt_tiles(rows, keys, launches):
+    _ext.set_tuning(prompt_rows=rows, prompt_keys=keys)
+    check(random_problem([200], [150], dtype=mx.float16, head_dim=32))
+    launch = launches()[0]
+    assert launch.size("sk") <= keys
+    assert launch.threads // 32 // launch.size("ds") * launch.size("rt") * 8 >= rows
 
 
 @pytest.mark.parametrize("choice", [{"fma_rows": 3}, {"simdgroups": 3}, {"tokens_per_split": 0}])

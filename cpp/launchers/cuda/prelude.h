@@ -160,6 +160,9 @@ METAL_FUNC float exp2(float x) {
 METAL_FUNC float max(float a, float b) {
   return fmaxf(a, b);
 }
+METAL_FUNC float min(float a, float b) {
+  return fminf(a, b);
+}
 METAL_FUNC float cos(float x) {
   return cosf(x);
 }

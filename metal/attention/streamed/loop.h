@@ -40,6 +40,9 @@ struct StreamedLoop {
     const int end = keys.end + (kSlices > 1 ? team.member * kStepKeys : 0);
     if (keys.begin < keys.end && (kSlices > 1 || team.first_row < task.tile.count)) {
       for (int step = first_step(keys, team); step < end; step += team.size * kStepKeys) {
+        if (Sizes::CacheFormat::kHasScales && use_cu_seqlens && !has_spare_registers) {
+          task.reread_head(memory.parked);
+        }
         const int parity = (step & team.size * kStepKeys) != 0 ? 1 : 0;
         const int group = task.simdgroup & (Sizes::kSimdgroups / kSlices - 1);
         attend(params, task, own, team.slice, step, memory.buffer.scores[parity][group], lane);
@@ -90,7 +93,7 @@ struct StreamedLoop {
     keys.first_dim = slice * kKeyDims;
     values.first_dim = slice * kValueDims;
     keys.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
-    if (use_early_loads) {
+    if (has_spare_registers) {
       values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
     }
 
@@ -99,11 +102,11 @@ struct StreamedLoop {
     // V at once, or to look a block up a step early, only holds more registers, and is no faster.
     constexpr bool kAreFew = Values::kTiles <= kChunk;
     typename Values::Chunk early[2];
-    if (use_early_loads && kAreFew) {
+    if (has_spare_registers && kAreFew) {
       early[0] = values.load(params, 0, lane);
     }
     typename Own::Scores scores = own.multiply_keys(params, keys, lane);
-    if (use_early_loads && !kAreFew) {
+    if (has_spare_registers && !kAreFew) {
       early[0] = values.load(params, 0, lane);
       early[1] = values.load(params, kChunk, lane);
     }
@@ -115,7 +118,7 @@ struct StreamedLoop {
     }
     const typename Products::Weights weights = own.weigh(params, keys, scores, step, lane);
 
-    if (!use_early_loads) {
+    if (!has_spare_registers) {
       hold_back_loads();
       values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
     }
@@ -123,7 +126,7 @@ struct StreamedLoop {
     for (int i = 0; i * kChunk < Values::kTiles; ++i) {
       hold_back_loads();
       own.add_values(
-          use_early_loads && i < 2 ? early[i % 2] : values.load(params, i * kChunk, lane),
+          has_spare_registers && i < 2 ? early[i % 2] : values.load(params, i * kChunk, lane),
           i * kChunk, weights, task.is_masked(step, kStepKeys));
     }
   }

@@ -5,15 +5,12 @@
 #pragma once
 
 #include "attention/online_row.h"
+#include "attention/task.h"
 #include "kv/cache_tiles.h"
-
-// Whether loads run ahead of the products that need them. That keeps more of them in flight, but
-// takes more registers than an Apple GPU has.
-constant bool use_early_loads [[function_constant(47)]];
 
 // Keeps a compiler from starting the loads below before the products above.
 METAL_FUNC void hold_back_loads() {
-  if (!use_early_loads) {
+  if (!has_spare_registers) {
     simdgroup_barrier(mem_flags::mem_none);
   }
 }

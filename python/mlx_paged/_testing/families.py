@@ -1,6 +1,8 @@
 """What `mlx-paged check` runs. A test sees to it that these launch every kernel in metal/."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +46,35 @@ def other_sizes() -> None:
     attention([70, 9], dtype=mx.bfloat16, head_dim=576, value_dim=512, block_size=5)
 
 
+def wide_heads() -> None:
+    for head_dim in (256, 512):
+        attention(_DECODES, dtype=mx.bfloat16, heads=8, head_dim=head_dim)
+        attention(*_RAGGED, dtype=mx.bfloat16, head_dim=head_dim)
+
+
+def masked_rows() -> None:
+    """Infinite scores and values are where a compiler's fast math would show."""
+    nothing = mx.zeros((sum(_RAGGED[1]), max(_RAGGED[1])), mx.bool_)
+    attention(_RAGGED[1], _RAGGED[1], dtype=mx.float16, tree_mask=nothing)
+    for queries in (3, 40):
+        problem = random_problem([45], [queries], dtype=mx.float16, block_size=None)
+        v_cache = mx.array(problem.v_cache)
+        v_cache[0, :, 44] = mx.inf
+        spoilt = dataclasses.replace(problem, v_cache=v_cache)
+        out = _attention.paged_attention(*spoilt.arrays, **problem.options)
+        compare(out[:-1], problem.expected()[0][:-1])
+        np.testing.assert_array_equal(to_numpy(out[-1]), np.inf)
+
+
+def in_pieces() -> None:
+    """The table's width makes a small call look as if it could meet the watchdog."""
+    problem = random_problem([700], [700], dtype=mx.bfloat16, heads=8, head_dim=128)
+    tables = mx.zeros((1, _WIDE_TABLE), mx.int32)
+    tables[:, :45] = problem.block_tables
+    arrays = dataclasses.replace(problem, block_tables=tables).arrays
+    problem.compare(*_attention.paged_attention(*arrays, **problem.options, return_lse=True))
+
+
 def vllm_layouts() -> None:
     problem = random_problem([30, 1100], dtype=mx.float16, head_dim=128, alibi_slopes=True)
     q, k_cache, v_cache, tables, lengths = problem.arrays
@@ -53,11 +84,11 @@ def vllm_layouts() -> None:
 
 
 def eight_bit_caches() -> None:
-    for stored in ("int8", "fp8"):
-        for heads in (2, 8):
-            plain = random_problem(_DECODES, dtype=mx.bfloat16, heads=heads, head_dim=128)
-            problem = quantised(plain, stored)
-            problem.compare(_attention.paged_attention(*problem.arrays, **problem.options))
+    batches = [((_DECODES,), 2), ((_DECODES,), 8), (_RAGGED, 4)]
+    for stored, (batch, heads) in itertools.product(("int8", "fp8"), batches):
+        plain = random_problem(*batch, dtype=mx.bfloat16, heads=heads, head_dim=128)
+        problem = quantised(plain, stored)
+        problem.compare(_attention.paged_attention(*problem.arrays, **problem.options))
 
 
 def int8_pool() -> None:
@@ -78,7 +109,7 @@ def paddle_cache() -> None:
         np.testing.assert_array_equal(to_numpy(actual), expected)
 
 
-def fused_step() -> None:
+def fused_step(periods: Sequence[float] | None = None) -> None:
     """Far into a cyclic window, where a rotation in plain float32 would be wrong."""
     rng = np.random.default_rng(0)
     q, k, v = rng.standard_normal((3, 1, 2, 64), np.float32)
@@ -88,8 +119,12 @@ def fused_step() -> None:
         None,
         mx.array(lengths),
     ]
-    out, *_ = decode_step.masked_multihead_attention(*arrays, rope_dims=64, cyclic_window=20)
-    q, k = (reference.rope(rows, position, 64) for rows in (q, k))
+    freqs = None if periods is None else mx.array(periods)
+    out, *_ = decode_step.masked_multihead_attention(
+        *arrays, rope_dims=64, rope_freqs=freqs, cyclic_window=20
+    )
+    exact = None if periods is None else np.array(periods)
+    q, k = (reference.rope(rows, position, 64, freqs=exact) for rows in (q, k))
     k_cache[:, :, 3], v_cache[:, :, 3] = k, v
     compare(out, reference.attention(q, k_cache, v_cache, None, lengths, cyclic_window=20)[0])
 
@@ -162,6 +197,7 @@ def _attention_with(*batch: Sequence[int], **given: Any) -> Callable[[], None]:
 
 
 _DECODES = [0, 1, 45, 700]
+_WIDE_TABLE = 2**16
 _RAGGED = [90, 700, 5, 41], [70, 4, 0, 1]
 FAMILIES: dict[str, Callable[[], None]] = {
     "decode, float32": functools.partial(decode, dtype=mx.float32, head_dim=128),
@@ -172,14 +208,19 @@ FAMILIES: dict[str, Callable[[], None]] = {
     "decode, vLLM's layouts": vllm_layouts,
     "decode, planned batch": _attention_with([700] + [3] * 130, dtype=mx.float16, heads=6),
     "prefill": _attention_with(*_RAGGED, dtype=mx.bfloat16, head_dim=128),
+    "drafts": _attention_with([700, 45], [4, 4], dtype=mx.bfloat16, heads=16, head_dim=128),
+    "wide heads": wide_heads,
+    "a long call in pieces": in_pieces,
     "results in the memory of q": in_place,
     "masks and score rules": _attention_with(
         *_RAGGED, dtype=mx.float16, **reference.EVERY_SCORE_RULE
     ),
+    "masked rows": masked_rows,
     "8-bit caches": eight_bit_caches,
     "int8 pool": int8_pool,
     "Paddle's int8 cache": paddle_cache,
     "fused decode step": fused_step,
+    "infinite rotary periods": functools.partial(fused_step, [3.0, 700.0, np.inf, np.inf] * 8),
     "attention mass per key": attention_masses,
     "merging states": merging,
     "split counts": split_counts,

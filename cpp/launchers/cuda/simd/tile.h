@@ -4,6 +4,8 @@
 
 #include "simd/lanes.h"
 
+#define UNROLL_DECODING UNROLL
+
 // A row that one warp alone reads bypasses L1, where it would only push out the block table. Loads
 // take half a line of each row, so the first asks for all of it; to ask for more costs a tenth.
 // Nothing is prefetched: enough warps wait at once to fill the memory's queues, and any prefetch
