@@ -10,8 +10,8 @@
 constant bool use_alibi [[function_constant(20)]];
 constant bool use_softcap [[function_constant(21)]];
 
-constant bool use_linear_scores
-    [[function_constant(24)]]; // a score is q . k times a positive scale
+// Whether a score is just q . k times a positive scale.
+constant bool use_linear_scores [[function_constant(24)]];
 
 // The arrays of the rules. Each is null unless its function constant is set.
 struct RuleArrays {

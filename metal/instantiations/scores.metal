@@ -23,7 +23,8 @@
   instantiate_formats(T, 112, 1)                                                                \
   instantiate_formats(T, 128, 1)                                                                \
   instantiate_formats(T, 192, 1)                                                                \
-  instantiate_formats(T, 256, 1)
+  instantiate_formats(T, 256, 1)                                                                \
+  instantiate_formats(T, 512, 1)
 
 instantiate_type(float, 1)
 instantiate_type(half, 2)

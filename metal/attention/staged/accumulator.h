@@ -100,7 +100,7 @@ struct StagedAccumulator {
       const constant AttentionParams& params,
       const thread Work& task,
       const threadgroup ParkedTask* parked,
-      const threadgroup Buffers& buffers,
+      Buffers buffers,
       int stage,
       Scores scores,
       int step) thread {

@@ -19,37 +19,45 @@ struct StagingBuffers {
       staged_tile_bytes(KEYS, BUFFERS, Keys::kPitchBytes, Values::kPitchBytes) / 16;
   STATIC_CONST int kKeyVectors = KEYS * Keys::kPitchBytes / 16;
 
-  uint4 tiles[kVectors];
-  float scales[kSteps][2 * KEYS]; // those of K, then those of V
+  struct Memory {
+    uint4 tiles[kVectors];
+    float scales[kSteps][2 * KEYS]; // those of K, then those of V
+  };
+
+  threadgroup Memory* memory;
 
   // `stage` counts the steps that are held at once.
-  METAL_FUNC Keys keys(int stage) threadgroup { return Keys{tiles + stage * (kVectors / kSteps)}; }
+  METAL_FUNC Keys keys(int stage) const thread {
+    return Keys{memory->tiles + stage * (kVectors / kSteps)};
+  }
 
-  METAL_FUNC Values values(int stage) threadgroup {
-    return Values{tiles + stage * (kVectors / kSteps) + (BUFFERS > 1 ? kKeyVectors : 0)};
+  METAL_FUNC Values values(int stage) const thread {
+    return Values{memory->tiles + stage * (kVectors / kSteps) + (BUFFERS > 1 ? kKeyVectors : 0)};
   }
 
   // Of the keys `2 * pair` and the next.
   METAL_FUNC float2
-  key_scale(const constant AttentionParams& params, int stage, int pair) const threadgroup {
-    return use_key_scales ? float2(scales[stage][2 * pair], scales[stage][2 * pair + 1])
-                          : float2(params.k_scale.value);
+  key_scale(const constant AttentionParams& params, int stage, int pair) const thread {
+    return use_key_scales
+               ? float2(memory->scales[stage][2 * pair], memory->scales[stage][2 * pair + 1])
+               : float2(params.k_scale.value);
   }
 
   METAL_FUNC float2
-  value_scale(const constant AttentionParams& params, int stage, int pair) const threadgroup {
-    return use_value_scales
-               ? float2(scales[stage][KEYS + 2 * pair], scales[stage][KEYS + 2 * pair + 1])
-               : float2(params.v_scale.value);
+  value_scale(const constant AttentionParams& params, int stage, int pair) const thread {
+    return use_value_scales ? float2(
+                                  memory->scales[stage][KEYS + 2 * pair],
+                                  memory->scales[stage][KEYS + 2 * pair + 1])
+                            : float2(params.v_scale.value);
   }
 
   // Products read past the end of a head that does not fill its slices, and must find zeros there.
   // All threads call this before the first copy, and where K and V share a buffer before each.
-  METAL_FUNC void clear_padding(Place place) threadgroup {
+  METAL_FUNC void clear_padding(Place place) const thread {
     if (Keys::kIsPadded || Values::kIsPadded) {
       NO_UNROLL
       for (int i = place.thread_index; i < kVectors; i += Sizes::kThreads) {
-        tiles[i] = uint4{0u, 0u, 0u, 0u};
+        memory->tiles[i] = uint4{0u, 0u, 0u, 0u};
       }
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
@@ -93,7 +101,7 @@ struct StagingBuffers {
       const thread Task<T, Sizes::kBlockSize>& task,
       const thread Sources& sources,
       Place place,
-      int stage) threadgroup {
+      int stage) const thread {
     const int head = task.tile.kv_head;
     Addressing<Sizes::kBlockSize> addressing = task.addressing;
     UNROLL
@@ -118,22 +126,24 @@ struct StagingBuffers {
       const Slot slot = addressing.checked(params, sources.scales[pass]);
       if (K && use_key_scales && i < KEYS) {
         start_copy(
-            scales[stage] + i, task.caches.key_scales + row_offset(params.k_scale, slot, head));
+            memory->scales[stage] + i,
+            task.caches.key_scales + row_offset(params.k_scale, slot, head));
       } else if (K && use_value_scales && i >= KEYS && i < 2 * KEYS) {
         start_copy(
-            scales[stage] + i, task.caches.value_scales + row_offset(params.v_scale, slot, head));
+            memory->scales[stage] + i,
+            task.caches.value_scales + row_offset(params.v_scale, slot, head));
       }
     }
   }
 
   // Once the thread's copies have arrived. Returns whether there was a need.
-  METAL_FUNC bool make_values_finite(Place place, int stage) threadgroup {
+  METAL_FUNC bool make_values_finite(Place place, int stage) const thread {
     bool found = values(stage).make_finite_in_place(place);
     if (use_value_scales) {
       NO_UNROLL
       for (int i = place.thread_index; i < 2 * KEYS; i += Sizes::kThreads) {
-        if (i >= KEYS && !is_finite(scales[stage][i])) {
-          scales[stage][i] = 0.0f;
+        if (i >= KEYS && !is_finite(memory->scales[stage][i])) {
+          memory->scales[stage][i] = 0.0f;
           found = true;
         }
       }

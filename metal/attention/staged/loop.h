@@ -22,7 +22,7 @@ struct StagedLoop {
   enum { kPoisoned = 1, kMetNonFinite = 2 };
 
   struct Memory {
-    Buffers buffers;
+    typename Buffers::Memory staged;
     PartialScores<kSlices, Sizes::kRowTiles, Own::kKeyTiles> scores[Sizes::kSimdgroups / kSlices];
     ParkedTask parked[Sizes::kSimdgroups];
     int findings[Sizes::kSimdgroups];
@@ -43,13 +43,13 @@ struct StagedLoop {
     const int end = keys.begin < keys.end ? keys.end : first_step;
 
     if (BUFFERS > 1) {
-      memory.buffers.clear_padding(place);
+      buffers(memory).clear_padding(place);
     }
     UNROLL
     for (int stage = 0; stage < kSteps - 1; ++stage) {
       const int step = first_step + stage * KEYS;
       if (step < end) {
-        memory.buffers.template start<true, true>(
+        buffers(memory).template start<true, true>(
             params, task, Buffers::look_up(params, task.addressing, place, step), place, stage);
       }
       // Also when empty, so that the count of pending groups is the same in every step.
@@ -74,7 +74,7 @@ struct StagedLoop {
         finish<true, true>(task, memory, place, step, stage);
         // After that barrier no simdgroup still reads the last step, so its buffers are free.
         if (copied_step < end) {
-          memory.buffers.template start<true, true>(
+          buffers(memory).template start<true, true>(
               params, task, sources, place, (stage == 0 ? kSteps : stage) - 1);
         }
         close_copy_group();
@@ -84,7 +84,7 @@ struct StagedLoop {
 
       typename Own::Scores scores = {};
       if (has_rows) {
-        scores = own.multiply_keys(memory.buffers.keys(stage));
+        scores = own.multiply_keys(buffers(memory).keys(stage));
       }
       if (kSlices > 1) {
         memory.scores[task.simdgroup / kSlices].put(scores, own.slice, task.lane_index);
@@ -101,8 +101,8 @@ struct StagedLoop {
           scores = memory.scores[task.simdgroup / kSlices].sum(task.lane_index);
         }
         own.add_values(
-            memory.buffers.values(stage),
-            own.weigh(params, task, memory.parked, memory.buffers, stage, scores, step));
+            buffers(memory).values(stage),
+            own.weigh(params, task, memory.parked, buffers(memory), stage, scores, step));
       }
       stage = stage == kSteps - 1 ? 0 : stage + 1;
     }
@@ -128,19 +128,21 @@ struct StagedLoop {
   }
 
  private:
+  static METAL_FUNC Buffers buffers(threadgroup Memory& memory) { return Buffers{&memory.staged}; }
+
   // Makes copies that have arrived ready for all threads.
   template <bool K, bool V>
   static METAL_FUNC void finish(
       const thread Work& task, threadgroup Memory& memory, Place place, int step, int stage) {
     if (V && task.is_masked(step, KEYS)) {
       report(
-          simd_any(memory.buffers.make_values_finite(place, stage)), kMetNonFinite, task, memory);
+          simd_any(buffers(memory).make_values_finite(place, stage)), kMetNonFinite, task, memory);
     }
     if (K) {
-      memory.buffers.keys(stage).decode_in_place(place);
+      buffers(memory).keys(stage).decode_in_place(place);
     }
     if (V) {
-      memory.buffers.values(stage).decode_in_place(place);
+      buffers(memory).values(stage).decode_in_place(place);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
@@ -156,9 +158,9 @@ struct StagedLoop {
       int step) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (BUFFERS == 1) {
-      memory.buffers.clear_padding(place);
+      buffers(memory).clear_padding(place);
     }
-    memory.buffers.template start<K, V>(params, task, sources, place, 0);
+    buffers(memory).template start<K, V>(params, task, sources, place, 0);
     close_copy_group();
     wait_for_copies<0>();
     finish<K, V>(task, memory, place, step, 0);
