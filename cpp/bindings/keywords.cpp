@@ -12,6 +12,14 @@ Keywords::Keywords(const nb::dict& arguments) {
   }
 }
 
+Keywords::Keywords(
+    const nb::dict& arguments, std::span<const std::string_view> names, nb::tuple values)
+    : Keywords(arguments) {
+  for (size_t i = 0; i < std::min(names.size(), values.size()); ++i) {
+    left_.push_back({names[i], PyTuple_GET_ITEM(values.ptr(), i)});
+  }
+}
+
 nb::handle Keywords::take(std::string_view name) {
   const auto found = std::ranges::find(left_, name, &Keyword::name);
   if (found == left_.end()) {

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "mlx/array.h" // SmallVector, whose own header lacks includes
@@ -17,6 +18,9 @@ namespace nb = nanobind;
 class Keywords {
  public:
   Keywords(const nb::dict& arguments);
+
+  // With `values` too, which have the first of `names`.
+  Keywords(const nb::dict& arguments, std::span<const std::string_view> names, nb::tuple values);
 
   // None if it is absent.
   nb::handle take(std::string_view name);

@@ -99,10 +99,14 @@ void read_split_options(Arguments& in, AttentionOptions& options) {
   options.num_splits = read_num_splits(in);
 }
 
+// These may come in a tuple. To add them to the dict would cost a tenth of a call's time.
+constexpr std::string_view kLeadingArguments[] = {
+    "q", "k_cache", "v_cache", "block_tables", "context_lens", "return_lse"};
+
 // Returns out, then lse if return_lse asks for it, then a pool's arrays.
 std::vector<array> bind_attention(
-    const char* operation, nb::dict keywords, bool pooled, bool in_partitions) {
-  Arguments in(operation, keywords);
+    const char* operation, nb::dict keywords, nb::tuple leading, bool pooled, bool in_partitions) {
+  Arguments in(operation, Keywords(keywords, kLeadingArguments, leading));
   Attention attention = read_attention(in, pooled);
   read_split_options(in, attention.options);
   read_query_options(in, attention);
@@ -258,9 +262,7 @@ NB_MODULE(_ext, m) {
     throw nb::import_error(error);
   }
 
-  m.def(
-      "attention", bind_attention, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a = false,
-      "in_partitions"_a = false);
+  m.def("attention", bind_attention);
   m.def("scores", bind_scores, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a);
   m.def("dense_scores", bind_dense_scores);
   m.def("plan", bind_plan);

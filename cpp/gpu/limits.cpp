@@ -25,8 +25,7 @@ constexpr Limits kApple = {
     .staged_registers_with_scores = 64,
     .light_registers = 32,
     .mass_registers = 72,
-    .most_unlisted = 64,
-    .piece_flops = 1e11};
+    .most_unlisted = 64};
 
 constexpr Limits kNvidia = {
     .tuning =
@@ -44,8 +43,7 @@ constexpr Limits kNvidia = {
     .staged_registers_with_scores = 240,
     .light_registers = 256,
     .mass_registers = 192,
-    .most_unlisted = 128,
-    .piece_flops = 0};
+    .most_unlisted = 128};
 
 static_assert(std::max(kApple.most_unlisted, kNvidia.most_unlisted) <= kMaxUnlistedSequences);
 

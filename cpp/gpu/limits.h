@@ -27,9 +27,6 @@ struct Limits {
 
   int mass_registers; // for the keys and sums of the kernel that adds up attention mass
   int most_unlisted;  // sequences that plan themselves, without a launch of the planner
-
-  // The operations that a core may be given before MLX must have a chance to commit; 0 for any.
-  double piece_flops;
 };
 
 // With the tuning in force. MLX_PAGED_TILES may name another make.

@@ -19,9 +19,12 @@ struct Piece {
   int64_t end(int64_t size) const { return size * (index + 1) / count; }
 };
 
-// The first piece of a call that multiplies `dims` numbers for each query head and key, and that
-// cannot be cut into more than `most` pieces.
-Piece first_piece(
-    Launcher& launcher, mx::Stream stream, const BatchParams& batch, int dims, int most);
+struct CallSize {
+  BatchParams batch;
+  int dims; // that are multiplied for each query head and key
+  int most_pieces;
+};
+
+Piece first_piece(DeviceInfo device, const CallSize& size);
 
 } // namespace mlx_paged::gpu

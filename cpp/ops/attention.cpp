@@ -63,13 +63,11 @@ Arrays paged_attention(const Call& call, Attention& attention, bool returns_lse)
   hadamard_rotate_queries(call, attention.batch, storage);
   Arrays inputs;
   AttentionSettings settings = pack_attention(attention, storage, inputs);
-  if (gpu::Launcher* launcher = launcher_for(call.stream())) {
-    const BatchParams batch =
-        batch_params(attention.batch, settings.options.causal, settings.options.window);
-    const int dims = attention.batch.q.shape(2) + storage.v.data.shape(3);
-    settings.piece = gpu::first_piece(*launcher, call.stream(), batch, dims, batch.num_queries);
-  }
-  return apply_in_pieces(settings, std::move(inputs), [&](const AttentionSettings& piece) {
+  const BatchParams batch =
+      batch_params(attention.batch, settings.options.causal, settings.options.window);
+  const gpu::CallSize size{
+      batch, attention.batch.q.shape(2) + storage.v.data.shape(3), batch.num_queries};
+  return apply_in_pieces(settings, std::move(inputs), size, [&](const AttentionSettings& piece) {
     return std::make_shared<PagedAttention>(call.stream(), piece, returns_lse);
   });
 }

@@ -86,7 +86,15 @@ void AttentionSettings::return_caches(const Arrays& inputs, Outputs& outputs) co
 Arrays apply_in_pieces(
     AttentionSettings settings,
     Arrays inputs,
+    const gpu::CallSize& size,
     const std::function<std::shared_ptr<Operation>(const AttentionSettings&)>& make) {
+  std::shared_ptr<Operation> whole = make(settings);
+  if (gpu::Launcher* launcher = whole->launcher()) {
+    settings.piece = gpu::first_piece(launcher->device_info(whole->stream()), size);
+  }
+  if (!settings.piece.asks_for_commit) {
+    return Operation::apply(std::move(whole), std::move(inputs));
+  }
   const bool returns_caches = settings.returns_caches;
   const size_t own_inputs = inputs.size();
   // The last piece waits for the others, so a pool need wait only for that one.

@@ -44,6 +44,7 @@ AttentionSettings pack_attention(
 Arrays apply_in_pieces(
     AttentionSettings settings,
     Arrays inputs,
+    const gpu::CallSize& size,
     const std::function<std::shared_ptr<Operation>(const AttentionSettings&)>& make);
 
 void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values);

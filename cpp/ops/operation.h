@@ -40,6 +40,9 @@ class Operation : public mx::Primitive {
   }
   std::vector<mx::Shape> output_shapes(const Arrays& inputs) final;
 
+  // Null where the CPU's own kernels run.
+  gpu::Launcher* launcher() const { return launcher_; }
+
   // Adds the operation to the graph.
   static Arrays apply(std::shared_ptr<Operation> operation, Arrays inputs);
 
@@ -60,8 +63,6 @@ class Operation : public mx::Primitive {
 
   // Fresh, row-contiguous memory.
   void allocate(mx::array& array);
-
-  gpu::Launcher* launcher() const { return launcher_; }
 
   // `cpu_task()` makes a task that owns all it needs but the arrays' memory, which MLX keeps.
   template <typename GpuWork, typename CpuTask>

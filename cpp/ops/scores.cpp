@@ -95,15 +95,12 @@ Arrays sum_masses(
   Arrays inputs;
   AttentionSettings settings = pack_attention(attention, storage, inputs);
   inputs.push_back(lse);
-  if (gpu::Launcher* launcher = launcher_for(call.stream())) {
-    const BatchParams sizes = batch_params(batch, options.scalars.causal, options.scalars.window);
-    settings.piece =
-        gpu::first_piece(*launcher, call.stream(), sizes, batch.q.shape(2), sizes.capacity);
-  }
-  return apply_in_pieces(settings, std::move(inputs), [&](const AttentionSettings& piece) {
+  const BatchParams sizes = batch_params(batch, options.scalars.causal, options.scalars.window);
+  const gpu::CallSize size{sizes, batch.q.shape(2), sizes.capacity};
+  return apply_in_pieces(settings, std::move(inputs), size, [&](const AttentionSettings& piece) {
     const auto operation = std::make_shared<PagedAttentionScores>(call.stream(), piece);
     if (has_fixed_shapes) {
-      operation->require_shapes(batch);
+      operation->require_shapes(attention.batch);
     }
     return operation;
   });

@@ -22,9 +22,12 @@ struct Peak {
 template <typename Weight, bool HAS_SCALES>
 struct OnlineRow {
   // A scale could take a weight out of float16's range, so the output then has its own reference.
-  STATIC_CONST bool kScalesOutput = HAS_SCALES && IsHalf<Weight>::kValue;
-  // Weights of float16 have no room to spare, and its values cannot overflow a sum.
-  STATIC_CONST float kHeadroom = IsHalf<Weight>::kValue && !HAS_SCALES ? 0 : kHeadroomBits;
+  // So it has with float32 weights, where headroom would round the scores. Only bfloat16 does
+  // without.
+  STATIC_CONST bool kScalesOutput = HAS_SCALES && (IsHalf<Weight>::kValue || sizeof(Weight) == 4);
+  // Weights of float16 have no room to spare, and its values cannot overflow a sum. Nor can an
+  // output that has its own reference.
+  STATIC_CONST float kHeadroom = IsHalf<Weight>::kValue || kScalesOutput ? 0 : kHeadroomBits;
   // A reference may lag its row's highest score by this much, so that most steps skip the shuffles
   // and the rescaling. Weights then reach 2^7, far inside the range of float16.
   STATIC_CONST float kSlack = 6.0f;
@@ -40,6 +43,11 @@ struct OnlineRow {
   // The row's output is in units of 2 to this.
   METAL_FUNC float output_reference() const thread {
     return kScalesOutput ? scaled_reference : state.reference;
+  }
+
+  // A part's output is stored in the units of its state, which must then have headroom.
+  METAL_FUNC Softmax final_state(bool is_part) const thread {
+    return kScalesOutput && is_part ? raised(state, state.reference + kHeadroomBits) : state;
   }
 
   static METAL_FUNC Peak peak_of(float score, float value_scale) {

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +11,12 @@ TUNING_CHOICES: dict[str, tuple[int, ...]]
 
 # Returns the output, then lse if `return_lse` is true, then a pool's arrays.
 def attention(
-    operation: str, arguments: _Arguments, *, pooled: bool = False, in_partitions: bool = False
+    operation: str,
+    arguments: Mapping[str, object],
+    leading: tuple[object, ...],  # may hold q, the caches, the tables, the lengths and return_lse
+    pooled: bool,
+    in_partitions: bool,
+    /,
 ) -> list[mx.array]: ...
 def scores(operation: str, arguments: _Arguments, *, pooled: bool) -> list[mx.array]: ...
 def dense_scores(operation: str, arguments: _Arguments, /) -> mx.array: ...

@@ -13,22 +13,10 @@ from support import DTYPES, ROOT, attend
 import mlx_paged as mp
 from mlx_paged._testing.families import FAMILIES
 from mlx_paged._testing.problems import Problem, pack_keys, random_problem
-from mlx_paged._toolchain import simulator, translate
+from mlx_paged._toolchain.apple_registers.dry_run import empty_the_kernels
 
 HEAD_SIZES = (64, 80, 96, 112, 128, 192, 256, 512)
 BLOCK_SIZES = (8, 16, 32, None)
-
-EMPTY_KERNEL = """
-template <int N>
-[[kernel]] void empty() {}
-instantiate_kernel("empty", empty, 0)
-"""
-
-
-def empty_the_kernels():
-    source = translate.to_clang(translate.flatten("common.h", [ROOT / "metal"]) + EMPTY_KERNEL)
-    build = simulator.build
-    simulator.build = lambda _, *arguments: build(source, *arguments)
 
 
 def call_the_matrix():
@@ -54,6 +42,6 @@ def call_the_families():
 
 if __name__ == "__main__":
     mx.set_default_device(mx.cpu)
-    empty_the_kernels()
+    empty_the_kernels(ROOT / "metal")
     call_the_matrix()
     call_the_families()

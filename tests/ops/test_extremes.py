@@ -73,6 +73,16 @@ def test_equal_weights_give_a_huge_value(queries, dtype, length):
     check(with_queries(uniform_problem(np.full(length, 1e37), dtype), queries))
 
 
+@both_kernels
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=ids)
+@pytest.mark.parametrize("length", [40, 1500])
+@pytest.mark.parametrize("value", [1e37, 1e-25])
+def test_an_extreme_scale_of_8_bit_values(queries, dtype, length, value):
+    problem = uniform_problem(np.full(length, value), dtype)
+    problem.k_cache = mx.ones_like(problem.k_cache)
+    check(with_queries(quantised(problem, "int8"), queries))
+
+
 def test_huge_states_merge():
     out, _ = mp.merge_attention_states(mx.full((40, 1, 1, 8), 3e38), mx.zeros((40, 1, 1)))
     compare(out, np.full((1, 1, 8), 3e38))

@@ -49,8 +49,9 @@ def test_each_piece_asks_for_one_commit(cut, launches, tmp_path):
     assert sum(COMMIT_SLOT in launch.accesses for launch in launches()) == pieces
 
 
-def test_a_causal_prompt_of_64k_is_cut_on_apple(monkeypatch, tmp_path):
-    monkeypatch.setenv("MLX_PAGED_TILES", "apple")
+def test_a_causal_prompt_of_64k_is_cut_on_apple(kernel_backend, tmp_path):
+    if kernel_backend == "gpu" and not mx.metal.is_available():
+        pytest.skip("only macOS has the watchdog")
     length = 2**16
     q, cache = mx.zeros((length, 32, 128)), mx.zeros((1, 8, length, 128))
     offsets = mx.array([0, length])

@@ -56,6 +56,8 @@ using ::max;
 using ::min;
 
 namespace fast {
+using precise::exp2;
+
 METAL_FUNC float exp(float x) {
   return exp2(x * M_LOG2E_F);
 }

@@ -177,8 +177,6 @@ METAL_FUNC float tanh(float x) {
 }
 } // namespace precise
 
-namespace fast = precise;
-
 METAL_FUNC uint ctz(uint x) {
   return __ffs(x) - 1;
 }

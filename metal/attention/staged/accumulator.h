@@ -189,8 +189,9 @@ struct StagedAccumulator {
     const Destination<T> to = task.destination;
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
-      const float sum = row_sum(rows[t].state.sum);
-      const Softmax state = Softmax{rows[t].state.reference, poisoned ? NAN : sum};
+      const Softmax own = rows[t].final_state(to.is_split(task.tile));
+      const float sum = row_sum(own.sum);
+      const Softmax state = Softmax{own.reference, poisoned ? NAN : sum};
       if (row(task, t) < task.tile.count) {
         const float factor =
             to.finish_row(params, task.tile, row(task, t), state, slice == 0 && lane.pair == 0) *

@@ -110,10 +110,11 @@ struct ResultWriter {
     for (int t = 0; t < ROW_TILES; ++t) {
       UNROLL
       for (int c = 0; c < 2; ++c) {
-        const float sum = column_sum(own.rows[t][c].state.sum);
+        const Softmax state = own.rows[t][c].final_state(to.is_split(tile));
+        const float sum = column_sum(state.sum);
         if (lane.row == 0) {
           const int row = t * kTileSize + 2 * lane.pair + c;
-          exchange.references[simdgroup()][row] = own.rows[t][c].state.reference;
+          exchange.references[simdgroup()][row] = state.reference;
           exchange.sums[simdgroup()][row] = sum;
         }
       }

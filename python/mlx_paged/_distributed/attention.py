@@ -138,7 +138,7 @@ def _open(cache: object, arguments: Arguments) -> tuple[Callable[[Arguments], St
 
 def _check(arguments: Arguments) -> None:
     """Checks shapes and types, by building a call of attention that is never evaluated."""
-    _ext.attention(_OPERATION, arguments)
+    _ext.attention(_OPERATION, arguments, (), False, False)
 
 
 def _refuse_what_cannot_work(shard: ContextShard, arguments: Arguments) -> None:

@@ -1,6 +1,6 @@
 """Attention over a paged cache."""
 
-from typing import Any, Literal, Unpack, overload
+from typing import Literal, Unpack, overload
 
 import mlx.core as mx
 
@@ -20,7 +20,7 @@ def attend(
     names: BatchNames = USUAL_NAMES,
 ) -> list[mx.array]:
     """Returns the output, then lse if `return_lse` asks for it, then a pool's arrays."""
-    results = _ext.attention(operation, arguments, pooled=pooled, in_partitions=in_partitions)
+    results = _ext.attention(operation, arguments, (), pooled, in_partitions)
     if validation.is_enabled():
         validation.check_batch(operation, arguments, names=names)
     return results
@@ -109,18 +109,11 @@ def paged_attention(
     Returns:
         ``[T, H, Dv]`` in the type of ``q``; with ``return_lse``, that and float32 ``[T, H]``.
     """
-    # Decoding is bound by the host, so this fills the call's own dict and makes no other.
-    arguments: Any = options
-    arguments["q"] = q
-    arguments["k_cache"] = k_cache
-    arguments["v_cache"] = v_cache
-    arguments["block_tables"] = block_tables
-    arguments["context_lens"] = context_lens
-    if return_lse is not False:
-        arguments["return_lse"] = return_lse
-    results = _ext.attention("paged_attention", arguments)
+    leading = q, k_cache, v_cache, block_tables, context_lens, return_lse
+    results = _ext.attention("paged_attention", options, leading, False, False)
     if validation.is_enabled():
-        validation.check_batch("paged_attention", arguments)
+        batch = {"q": q, "k_cache": k_cache, "block_tables": block_tables}
+        validation.check_batch("paged_attention", batch | {"context_lens": context_lens, **options})
     return (results[0], results[1]) if return_lse else results[0]
 
 

@@ -69,8 +69,8 @@ def masked_rows() -> None:
 def in_pieces() -> None:
     """The table's width makes a small call look as if it could meet the watchdog."""
     problem = random_problem([700], [700], dtype=mx.bfloat16, heads=8, head_dim=128)
-    tables = mx.zeros((1, _WIDE_TABLE), mx.int32)
-    tables[:, :45] = problem.block_tables
+    assert problem.block_tables is not None
+    tables = mx.pad(problem.block_tables, [(0, 0), (0, _WIDE_TABLE)])
     arrays = dataclasses.replace(problem, block_tables=tables).arrays
     problem.compare(*_attention.paged_attention(*arrays, **problem.options, return_lse=True))
 
@@ -109,7 +109,7 @@ def paddle_cache() -> None:
         np.testing.assert_array_equal(to_numpy(actual), expected)
 
 
-def fused_step(periods: Sequence[float] | None = None) -> None:
+def fused_step(periods: list[float] | None = None) -> None:
     """Far into a cyclic window, where a rotation in plain float32 would be wrong."""
     rng = np.random.default_rng(0)
     q, k, v = rng.standard_normal((3, 1, 2, 64), np.float32)
