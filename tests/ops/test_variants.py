@@ -73,7 +73,8 @@ def test_fma_keeps_a_nan_to_its_row():
     [(0, {"heads": 2}), (1, {}), (2, {"heads": 6}), (2, {"queries": [1]}), (2, {"head_dim": 576})],
     ids=str,
 )
-def test_matrices_serve_the_rest(fma_rows, given, launches):
+def test_matrices_serve_the_rest(fma_rows, given, launches, monkeypatch):
+    monkeypatch.setenv("MLX_PAGED_TILES", "apple")  # whose registers a head of 576 passes
     _ext.set_tuning(fma_rows=fma_rows)
     check(random_problem([40], dtype=mx.float16, **given))
     assert variant(launches) == "fma0"
