@@ -8,6 +8,12 @@
 namespace mlx_paged::gpu {
 namespace {
 
+struct PreparedPass {
+  Kernel kernel;
+  PassLayout layout;
+  bool follows_plan;
+};
+
 // One call, or one piece of it.
 struct AttentionCall {
   Queue& queue;
@@ -59,7 +65,7 @@ struct AttentionCall {
              {"vs", params.value_dim},
              {"rt", tiles.row_tiles},
              {"kv", params.format},
-             {"ds", tiles.dim_splits},
+             {"ds", tiles.slices},
              {"sk", tiles.staged_keys},
              {"sb", tiles.buffers},
              {"fma", tiles.fma_rows}},
@@ -72,17 +78,37 @@ struct AttentionCall {
   }
 
   // `planned` is null without a plan.
-  void run(Pass pass, const PassLayout* planned) const {
+  PreparedPass prepare(Pass pass, const PassLayout* planned) const {
     PassLayout layout{};
     bool follows_plan = false;
-    const Kernel kernel = queue.fit(kMostSimdgroups * kSimdSize, [&](int most_threads) {
+    Kernel kernel = queue.fit(kMostSimdgroups * kSimdSize, [&](int most_threads) {
       const Tiles tiles = choose_tiles(
           limits, request.head, pass.usual_rows, !request.has_cu_seqlens, most_threads / kSimdSize);
       follows_plan = planned && planned->work.tile_rows == tiles.rows();
       layout = follows_plan ? *planned : lay_out_pass(request, pass, tiles, limits, cores);
       return kernel_for(tiles, layout);
     });
+    return {std::move(kernel), layout, follows_plan};
+  }
 
+  // A plan is followed in all passes or in none. Its lists may be from other offsets, and then
+  // would not cover the rows that a pass with a fresh list leaves to the others.
+  bool run_plan(const PlanLayout& plan) const {
+    mx::SmallVector<PreparedPass, kMostPasses> passes;
+    for (const PassLayout& layout : std::span(plan.passes, plan.num_passes)) {
+      passes.push_back(prepare(layout.pass(), &layout));
+      if (!passes.back().follows_plan) {
+        return false;
+      }
+    }
+    for (const PreparedPass& pass : passes) {
+      run(pass);
+    }
+    return true;
+  }
+
+  void run(const PreparedPass& pass) const {
+    const auto& [kernel, layout, follows_plan] = pass;
     const BatchParams& batch = params.batch;
     const WorkParams& work = layout.work;
     std::optional<mx::array> items;
@@ -157,15 +183,12 @@ void attend(
   if (piece.asks_for_commit) {
     queue.ask_for_commit();
   }
-  if (plan) {
-    for (const PassLayout& layout : std::span(plan->passes, plan->num_passes)) {
-      call.run(layout.pass(), &layout);
-    }
+  if (plan && call.run_plan(*plan)) {
     return;
   }
   for (const Pass pass : choose_passes(
            call.limits, request.head, params.batch, request.has_cu_seqlens, std::nullopt)) {
-    call.run(pass, nullptr);
+    call.run(call.prepare(pass, nullptr));
   }
 }
 

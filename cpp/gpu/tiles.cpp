@@ -32,39 +32,39 @@ int resident_threadgroups(const Limits& limits, int registers, int simdgroups) {
 }
 
 // The fewest slices in which `registers` fit the budget, as far as the head divides evenly.
-int streamed_splits(HeadShape head, int registers, int budget, int most) {
-  int splits = 1;
-  while (registers > budget * splits && 2 * splits <= most &&
-         (head.key_dims | head.value_dims) % (2 * splits * 8) == 0) {
-    splits *= 2;
+int streamed_slices(HeadShape head, int registers, int budget, int most) {
+  int slices = 1;
+  while (registers > budget * slices && 2 * slices <= most &&
+         (head.key_dims | head.value_dims) % (2 * slices * 8) == 0) {
+    slices *= 2;
   }
-  return splits;
+  return slices;
 }
 
 Tiles streamed_tiles(
     const Limits& limits, HeadShape head, int rows, bool is_decode, int most_simdgroups) {
-  const int most_splits = std::min(kUsualSimdgroups, most_simdgroups);
+  const int most_slices = std::min(kUsualSimdgroups, most_simdgroups);
   const int budget = limits.streamed_registers;
   const int per_tile = row_tile_registers(head);
   const int per_fma_row = query_registers(head) + head.value_dims / 8;
 
-  Tiles tiles{.row_tiles = 1, .dim_splits = streamed_splits(head, per_tile, budget, most_splits)};
-  int registers = per_tile / tiles.dim_splits;
+  Tiles tiles{.row_tiles = 1, .slices = streamed_slices(head, per_tile, budget, most_slices)};
+  int registers = per_tile / tiles.slices;
   const int fma_registers = std::max(std::min(rows, 8) * per_fma_row, per_tile);
-  const int fma_splits = streamed_splits(head, fma_registers, budget, most_splits);
-  if (is_decode && rows <= limits.tuning.fma_rows && fma_registers <= budget * fma_splits) {
-    tiles = {.row_tiles = 1, .dim_splits = fma_splits, .fma_rows = rows};
-    registers = fma_registers / fma_splits;
-  } else if (rows > 8 && 2 * per_tile / tiles.dim_splits <= limits.light_registers) {
+  const int fma_slices = streamed_slices(head, fma_registers, budget, most_slices);
+  if (is_decode && rows <= limits.tuning.fma_rows && fma_registers <= budget * fma_slices) {
+    tiles = {.row_tiles = 1, .slices = fma_slices, .fma_rows = rows};
+    registers = fma_registers / fma_slices;
+  } else if (rows > 8 && 2 * per_tile / tiles.slices <= limits.light_registers) {
     // Otherwise two simdgroups each read all of K and V, for 8 rows apiece.
-    const int splits = streamed_splits(head, 2 * per_tile, budget, most_splits);
-    if (2 * per_tile <= budget * splits) {
-      tiles = {.row_tiles = 2, .dim_splits = splits};
-      registers = per_tile / splits;
+    const int slices = streamed_slices(head, 2 * per_tile, budget, most_slices);
+    if (2 * per_tile <= budget * slices) {
+      tiles = {.row_tiles = 2, .slices = slices};
+      registers = per_tile / slices;
     }
   }
   const int wanted = is_decode ? limits.tuning.simdgroups : kUsualSimdgroups;
-  tiles.simdgroups = std::clamp(wanted, tiles.dim_splits, most_simdgroups);
+  tiles.simdgroups = std::clamp(wanted, tiles.slices, most_simdgroups);
   tiles.has_spare_registers = registers <= limits.light_registers;
   // The rest hold K, V, addresses and score rules. Fitted to NVRTC's counts at head size 128.
   registers = tiles.row_tiles * registers + 16 * head.item_size + (tiles.row_tiles == 1 ? 48 : 40);
@@ -74,16 +74,16 @@ Tiles streamed_tiles(
 
 // Sets the keys of a step and the buffers. Returns false if not even the smallest fit.
 bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
-  const int key_pitch = staged_pitch(head.key_dims, tiles.dim_splits, head.item_size);
-  const int value_pitch = staged_pitch(head.value_dims, tiles.dim_splits, head.item_size);
-  const int held = tiles.row_tiles * row_tile_registers(head) / tiles.dim_splits;
+  const int key_pitch = staged_pitch(head.key_dims, tiles.slices, head.item_size);
+  const int value_pitch = staged_pitch(head.value_dims, tiles.slices, head.item_size);
+  const int held = tiles.row_tiles * row_tile_registers(head) / tiles.slices;
   // Copies that overlap the products gain more than longer steps do.
   for (const int buffers : {4, 2, 1}) {
     for (int keys = limits.tuning.prompt_keys; keys >= kBlockSide; keys /= 2) {
       const int registers = held + (tiles.row_tiles + (head.has_scales ? 2 : 0)) * keys / 4;
       const int bytes =
           staged_tile_bytes(keys, buffers, key_pitch, value_pitch) +
-          staged_extra_bytes(keys, buffers, tiles.dim_splits, tiles.simdgroups, tiles.row_tiles);
+          staged_extra_bytes(keys, buffers, tiles.slices, tiles.simdgroups, tiles.row_tiles);
       if (bytes <= limits.threadgroup_bytes &&
           (registers <= limits.staged_registers_with_scores || keys == kBlockSide)) {
         tiles.staged_keys = keys;
@@ -108,28 +108,28 @@ std::optional<Tiles> staged_tiles(
   const int most_rows = limits.tuning.prompt_rows * (head.has_scales ? 2 : 1);
   const int wanted_tiles = int(std::bit_ceil<unsigned>(ceil_div(std::min(rows, most_rows), 8)));
 
-  Tiles tiles{.row_tiles = kFewestStagedRowTiles, .dim_splits = 1};
-  while (tiles.row_tiles * per_tile > limits.staged_registers * tiles.dim_splits &&
-         tiles.dim_splits < most_simdgroups) {
-    tiles.dim_splits *= 2;
+  Tiles tiles{.row_tiles = kFewestStagedRowTiles, .slices = 1};
+  while (tiles.row_tiles * per_tile > limits.staged_registers * tiles.slices &&
+         tiles.slices < most_simdgroups) {
+    tiles.slices *= 2;
   }
   // Each row tile that a simdgroup takes saves one more reading of threadgroup memory.
   while (tiles.row_tiles < kMostStagedRowTiles &&
          2 * tiles.row_tiles * kUsualSimdgroups <= wanted_tiles &&
-         2 * tiles.row_tiles * per_tile <= limits.staged_registers * tiles.dim_splits) {
+         2 * tiles.row_tiles * per_tile <= limits.staged_registers * tiles.slices) {
     tiles.row_tiles *= 2;
   }
   const int rows_per_simdgroup = 8 * tiles.row_tiles;
   const int row_groups = int(std::bit_ceil<unsigned>(ceil_div(rows, rows_per_simdgroup)));
   const int most_row_groups =
-      std::max(most_rows / rows_per_simdgroup, kUsualSimdgroups / tiles.dim_splits);
+      std::max(most_rows / rows_per_simdgroup, kUsualSimdgroups / tiles.slices);
   tiles.simdgroups = std::min(
-      std::clamp(row_groups, 1, std::max(most_row_groups, 1)) * tiles.dim_splits, most_simdgroups);
+      std::clamp(row_groups, 1, std::max(most_row_groups, 1)) * tiles.slices, most_simdgroups);
   // Few rows would leave few threads to copy and multiply, so then the head is cut finer.
   while (tiles.simdgroups < std::min(kUsualSimdgroups, most_simdgroups) &&
-         head.value_dims >= 2 * tiles.dim_splits * kNarrowestSlice) {
+         head.value_dims >= 2 * tiles.slices * kNarrowestSlice) {
     tiles.simdgroups *= 2;
-    tiles.dim_splits *= 2;
+    tiles.slices *= 2;
   }
   return fit_staging(limits, head, tiles) ? std::optional(tiles) : std::nullopt;
 }

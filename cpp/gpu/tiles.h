@@ -20,7 +20,7 @@ struct HeadShape {
 struct Tiles {
   int simdgroups;           // per threadgroup
   int row_tiles;            // of 8 query rows, per simdgroup
-  int dim_splits;           // simdgroups that take slices of the same rows
+  int slices;               // simdgroups that take slices of the same rows
   int fma_rows;             // 0: the matrix units do the products
   bool has_spare_registers; // as in metal/attention/task.h
   // These are 0 where K and V are streamed.
@@ -29,7 +29,7 @@ struct Tiles {
   int staged_bytes;
   int resident; // threadgroups that a core runs at once
 
-  int rows() const { return simdgroups / dim_splits * row_tiles * 8; }
+  int rows() const { return simdgroups / slices * row_tiles * 8; }
 
   bool operator==(const Tiles&) const = default;
 };

@@ -73,7 +73,9 @@ Plan plan_attention(
     const gpu::PlanRequest request{
         .batch = params,
         .has_cu_seqlens = is_ragged,
-        .head = {int(batch.q.itemsize()), batch.q.shape(2), batch.q.shape(2)},
+        .head =
+            {int(batch.q.itemsize()), batch.q.shape(2), batch.q.shape(2),
+             batch.k_cache.itemsize() == 1},
         .splitting = splitting_with_override({}),
         .longest_context = max_context_len.value_or(params.capacity),
         .is_reused = true};

@@ -26,7 +26,7 @@ template <
     int VALUE_SIZE,
     int ROW_TILES,
     int FORMAT,
-    int DIM_SPLITS,
+    int SLICES,
     int STAGED_KEYS,
     int BUFFERS,
     int FMA_ROWS>
@@ -51,8 +51,7 @@ template <
     uint3 position [[threadgroup_position_in_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane_index [[thread_index_in_simdgroup]]) {
-  typedef Sizes<T, FORMAT, HEAD_SIZE, VALUE_SIZE, BLOCK_SIZE, NUM_THREADS, ROW_TILES, DIM_SPLITS>
-      Own;
+  typedef Sizes<T, FORMAT, HEAD_SIZE, VALUE_SIZE, BLOCK_SIZE, NUM_THREADS, ROW_TILES, SLICES> Own;
   typedef typename LoopFor<Own, STAGED_KEYS, BUFFERS, FMA_ROWS>::type Loop;
   constexpr int kKeysPerIteration = Loop::kStepKeys; // for scripts/apple-registers
   typedef typename Loop::Memory Memory;

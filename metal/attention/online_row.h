@@ -6,9 +6,10 @@
 #include "shared/quantise.h"
 #include "simd/softmax.h"
 
-// floor(log2(|x|)), kept where 2 to it and to its negative are far from float's limits.
+// floor(log2(|x|)), kept where 2 to it and to its negative are well inside float's range. The upper
+// bound is the least that keeps a weight within float16 under the largest scale of an int8.
 METAL_FUNC int exponent_of(float x) {
-  return min(max(int(magnitude_bits(x) >> 23) - 127, -100), 100);
+  return min(max(int(magnitude_bits(x) >> 23) - 127, -100), 114);
 }
 
 // The highest of some scores, and about log2 of their highest weight times its value's scale.

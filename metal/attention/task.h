@@ -18,7 +18,7 @@ template <
     int BLOCK_SIZE,
     int THREADS,
     int ROW_TILES,
-    int DIM_SPLITS>
+    int SLICES>
 struct Sizes {
   typedef T Query;
   typedef Format<T, FORMAT> CacheFormat;
@@ -29,7 +29,7 @@ struct Sizes {
   STATIC_CONST int kThreads = THREADS;
   STATIC_CONST int kSimdgroups = THREADS / kSimdSize;
   STATIC_CONST int kRowTiles = ROW_TILES; // of 8 query rows, for each simdgroup
-  STATIC_CONST int kSlices = DIM_SPLITS;
+  STATIC_CONST int kSlices = SLICES;
 };
 
 // What a simdgroup needs again only after its loop over the keys. Meanwhile it waits in

@@ -8,13 +8,13 @@
 #include "plan/split_counts.h"
 
 // clang-format off
-#define instantiate_attention(T, head, block, threads, partition, row_tiles, format, splits,    \
+#define instantiate_attention(T, head, block, threads, partition, row_tiles, format, slices,    \
                               keys, buffers, fma_rows)                                          \
   instantiate_kernel(                                                                           \
       "paged_attention_" #T "_hs" #head "_bs" #block "_nt" #threads "_nsl32_ps" #partition      \
-      "_vs" #head "_rt" #row_tiles "_kv" #format "_ds" #splits "_sk" #keys "_sb" #buffers       \
+      "_vs" #head "_rt" #row_tiles "_kv" #format "_ds" #slices "_sk" #keys "_sb" #buffers       \
       "_fma" #fma_rows,                                                                         \
-      paged_attention, T, head, block, threads, partition, head, row_tiles, format, splits,     \
+      paged_attention, T, head, block, threads, partition, head, row_tiles, format, slices,     \
       keys, buffers, fma_rows)
 
 #define instantiate_reduce(T, head, partition)                                                  \
@@ -35,24 +35,24 @@
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 2, __VA_ARGS__)                     \
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 3, __VA_ARGS__)
 
-#define instantiate_streamed(T, head, splits, fma_rows)                                         \
-  instantiate_blocks(T, head, 128, 0, 1, 0, splits, 0, 0, fma_rows)                             \
-  instantiate_blocks(T, head, 128, 512, 1, 0, splits, 0, 0, fma_rows)                           \
-  instantiate_8_bit(T, head, 128, 1, splits, 0, 0, fma_rows)
+#define instantiate_streamed(T, head, slices, fma_rows)                                         \
+  instantiate_blocks(T, head, 128, 0, 1, 0, slices, 0, 0, fma_rows)                             \
+  instantiate_blocks(T, head, 128, 512, 1, 0, slices, 0, 0, fma_rows)                           \
+  instantiate_8_bit(T, head, 128, 1, slices, 0, 0, fma_rows)
 
-// `splits` is that of matrices and of one row in plain FMA. Two rows are a choice of the tuning.
-#define instantiate_decode(T, head, splits, splits_of_two_rows)                                 \
-  instantiate_streamed(T, head, splits, 0)                                                      \
-  instantiate_streamed(T, head, splits, 1)                                                      \
-  instantiate_attention(T, head, 16, 128, 0, 1, 0, splits_of_two_rows, 0, 0, 2)                 \
+// `slices` is that of matrices and of one row in plain FMA. Two rows are a choice of the tuning.
+#define instantiate_decode(T, head, slices, slices_of_two_rows)                                 \
+  instantiate_streamed(T, head, slices, 0)                                                      \
+  instantiate_streamed(T, head, slices, 1)                                                      \
+  instantiate_attention(T, head, 16, 128, 0, 1, 0, slices_of_two_rows, 0, 0, 2)                 \
   instantiate_reduce(T, head, 0)                                                                \
   instantiate_reduce(T, head, 512)
 
-#define instantiate_staged(T, head, threads, splits, keys, buffers)                             \
-  instantiate_blocks(T, head, threads, 0, 2, 0, splits, keys, buffers, 0)
+#define instantiate_staged(T, head, threads, slices, keys, buffers)                             \
+  instantiate_blocks(T, head, threads, 0, 2, 0, slices, keys, buffers, 0)
 
-#define instantiate_staged_8_bit(T, head, threads, splits, keys, buffers)                       \
-  instantiate_8_bit(T, head, threads, 2, splits, keys, buffers, 0)
+#define instantiate_staged_8_bit(T, head, threads, slices, keys, buffers)                       \
+  instantiate_8_bit(T, head, threads, 2, slices, keys, buffers, 0)
 
 // The sizes are those that cpp/gpu/tiles.cpp works out.
 #define instantiate_16_bit(T)                                                                   \

@@ -74,7 +74,8 @@ struct Addressing {
   METAL_FUNC void check_ids(
       const constant AttentionParams& params, Range range, int first, int step) thread {
     if ((use_block_table || use_beams) && range.begin < range.end) {
-      const int keys_per_id = use_beams ? 1 : int(block_size(params));
+      // In a cyclic window, blocks do not begin at multiples of their size.
+      const int keys_per_id = use_beams || use_cyclic_window ? 1 : int(block_size(params));
       NO_UNROLL
       for (int i = range.begin / keys_per_id + first; i <= (range.end - 1) / keys_per_id;
            i += step) {

@@ -29,14 +29,14 @@ struct CopyPlace {
   }
 };
 
-template <typename T, typename Format, int DIMS, int DIM_SPLITS, typename Place>
+template <typename T, typename Format, int DIMS, int SLICES, typename Place>
 struct StagedTile {
   typedef typename Format::Stored Stored;
 
-  STATIC_CONST int kPitchBytes = staged_pitch(DIMS, DIM_SPLITS, sizeof(T));
+  STATIC_CONST int kPitchBytes = staged_pitch(DIMS, SLICES, sizeof(T));
   STATIC_CONST int kPitch = kPitchBytes / sizeof(T);
-  STATIC_CONST int kSliceDims = staged_slice_dims(DIMS, DIM_SPLITS);
-  STATIC_CONST bool kIsPadded = kSliceDims * DIM_SPLITS > DIMS;
+  STATIC_CONST int kSliceDims = staged_slice_dims(DIMS, SLICES);
+  STATIC_CONST bool kIsPadded = kSliceDims * SLICES > DIMS;
 
   STATIC_CONST int kPieceDims = DIMS * sizeof(Stored) % 16 == 0 ? 16 / sizeof(Stored) : 8;
   STATIC_CONST int kPieces = DIMS / kPieceDims;

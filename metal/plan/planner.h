@@ -1,4 +1,4 @@
-// Chains a batch's real lengths into a flat list of work items, on the device.
+// Turns a batch's real lengths into a flat list of work items, on the device.
 //
 // A plan decides only how work is shared. Attention finds each item's keys itself, so a plan that
 // was made from other context lengths is slower, but not wrong.

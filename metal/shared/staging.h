@@ -7,14 +7,14 @@
 // Products take a block of 16 keys by 16 dims at a time.
 enum { kBlockSide = 16 };
 
-// The dims of each of a head's `splits` slices. Those past the head's end hold zeros.
-constexpr int staged_slice_dims(int dims, int splits) {
-  return (dims + splits * kBlockSide - 1) / (splits * kBlockSide) * kBlockSide;
+// The dims of each of a head's `slices` slices. Those past the head's end hold zeros.
+constexpr int staged_slice_dims(int dims, int slices) {
+  return (dims + slices * kBlockSide - 1) / (slices * kBlockSide) * kBlockSide;
 }
 
 // From one key to the next, in bytes. The padding puts neighbouring keys in different banks.
-constexpr int staged_pitch(int dims, int splits, int item_size) {
-  return staged_slice_dims(dims, splits) * splits * item_size + 16;
+constexpr int staged_pitch(int dims, int slices, int item_size) {
+  return staged_slice_dims(dims, slices) * slices * item_size + 16;
 }
 
 // A buffer holds one step of K or of V. With one, the two use it in turn. With two, each has its
@@ -30,8 +30,8 @@ constexpr int staged_tile_bytes(int keys, int buffers, int key_pitch, int value_
 
 // At most what the threadgroup needs beside its tiles: scales, partial scores, and a few
 // numbers for each simdgroup.
-constexpr int staged_extra_bytes(int keys, int buffers, int splits, int simdgroups, int row_tiles) {
+constexpr int staged_extra_bytes(int keys, int buffers, int slices, int simdgroups, int row_tiles) {
   const int scales = 2 * keys * staged_steps(buffers);
-  const int partial_scores = splits > 1 ? simdgroups * row_tiles * 8 * keys : 2;
+  const int partial_scores = slices > 1 ? simdgroups * row_tiles * 8 * keys : 2;
   return 4 * (scales + partial_scores + 14 * simdgroups) + 16;
 }

@@ -56,7 +56,7 @@ METAL_FUNC float2 transposed(float2 matrix, Lane lane) {
   return lane.row % 2 == 0 ? float2(upper.x, lower.x) : float2(upper.y, lower.y);
 }
 
-// Chains a number per row, which all of the row's lanes hold, into one per column.
+// Turns a number per row, which all of the row's lanes hold, into one per column.
 METAL_FUNC float2 by_column(float x, Lane lane) {
   const int source = lane_index_of(Lane{2 * lane.pair, 0});
   return float2(simd_shuffle(x, ushort(source)), simd_shuffle(x, ushort(source + kNextRow)));

@@ -76,7 +76,7 @@ def test_equal_weights_give_a_huge_value(queries, dtype, length):
 @both_kernels
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=ids)
 @pytest.mark.parametrize("length", [40, 1500])
-@pytest.mark.parametrize("value", [1e37, 1e-25])
+@pytest.mark.parametrize("value", [1e37, 3e38, 1e-25])
 def test_an_extreme_scale_of_8_bit_values(queries, dtype, length, value):
     problem = uniform_problem(np.full(length, value), dtype)
     problem.k_cache = mx.ones_like(problem.k_cache)

@@ -44,6 +44,15 @@ def test_queries_that_nothing_holds_give_the_same_bits(name):
     np.testing.assert_array_equal(np.array(problem.q), before)
 
 
+def test_queries_at_an_odd_offset():
+    problem = PROBLEMS["prefill"]()
+    q = lone(mx.pad(problem.q.flatten(), (1, 0)))[1:].reshape(problem.q.shape)
+    mx.eval(q)
+    out = attend_with(q, problem)
+    del q
+    problem.compare(out)
+
+
 @pytest.mark.parametrize("view", [strided, lambda q: reversed_in_memory(q, 1)])
 def test_a_view_of_queries_gives_a_contiguous_result(view):
     problem = PROBLEMS["decode"]()

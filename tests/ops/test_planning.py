@@ -11,7 +11,7 @@ from support import attend, check, same_bits, strided
 import mlx_paged as mp
 from mlx_paged import _ext
 from mlx_paged._testing import reference as _reference
-from mlx_paged._testing.problems import pack_keys, random_problem
+from mlx_paged._testing.problems import pack_keys, quantised, random_problem
 
 
 def offsets(lengths):
@@ -125,6 +125,19 @@ def test_a_plan_from_other_lengths_is_still_right(kernel_backend):
 def test_a_plan_from_other_offsets_gives_nan(kernel_backend):
     stale = plan_for(random_problem([50, 50], [3, 1]))
     assert mx.isnan(attend(random_problem([50, 50], [1, 3]), plan=stale)[0]).all()
+
+
+@pytest.mark.parametrize("planned_for_8_bits", [False, True])
+def test_a_stale_plan_leaves_no_row_unwritten(kernel_backend, planned_for_8_bits):
+    sizes = {"dtype": mx.bfloat16, "head_dim": 128}
+    other = random_problem([120, 120], [1, 100], **sizes)
+    stale = plan_for(quantised(other, "int8") if planned_for_8_bits else other)
+    problem = quantised(random_problem([120, 120], [100, 1], **sizes), "int8")
+    out = attend(problem, plan=stale)[0]
+    if planned_for_8_bits:
+        assert mx.isnan(out).all()
+    else:  # its tiles do not fit, so the call plans anew
+        problem.compare(out)
 
 
 def test_the_cpu_takes_a_plan_and_needs_none(monkeypatch):

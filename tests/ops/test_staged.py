@@ -126,6 +126,10 @@ class TestPasses:
         check(random_problem([90, 200, 5], [4, 4, 4], dtype=mx.bfloat16, head_dim=128))
         assert len(attention_launches(launches)) == 1
 
+    def test_a_chunk_is_staged_though_the_queries_divide_evenly(self, launches):
+        check(random_problem([3] * 63 + [200], [1] * 63 + [193], dtype=mx.bfloat16, head_dim=128))
+        assert attention_launches(launches)[-1].is_staged
+
     def test_queries_that_only_seem_equal(self):
         check(random_problem([90, 200, 30], [0, 11, 1], dtype=mx.bfloat16, head_dim=128))
 

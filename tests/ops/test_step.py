@@ -10,6 +10,7 @@ from support import DTYPES, attend, check, ids, same_bits
 import mlx_paged as mp
 from mlx_paged._testing import reference
 from mlx_paged._testing.problems import (
+    WILD_BLOCK,
     Problem,
     compare,
     pack_keys,
@@ -111,6 +112,18 @@ def cyclic(lengths, cyclic_window, **options):
 @pytest.mark.parametrize("rope", ROPES[1:], ids=lambda rope: ",".join(rope))
 def test_rotation_is_exact_far_out(rope):
     check_step(cyclic([100_001, 20_000_003], 7), **rope)
+
+
+@pytest.mark.parametrize("heads", [2, 32], ids=["streamed", "staged"])
+def test_a_cyclic_window_that_ends_inside_a_block(heads):
+    problem = cyclic([205, 248], 100, heads=heads, kv_heads=1)
+    check_step(problem)
+    problem.block_tables[1, 6] = WILD_BLOCK
+    rows = mx.zeros((2, 1, 64))
+    out, *_ = mp.masked_multihead_attention(
+        problem.q, rows, rows, *problem.arrays[1:], **problem.options
+    )
+    assert mx.isnan(out).all(axis=(1, 2)).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("num_splits", [1, 3])

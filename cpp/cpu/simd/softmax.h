@@ -122,7 +122,7 @@ class PanelSoftmax {
     }
   }
 
-  // Chains logits into weights. Each row's output so far must be multiplied by its `rescale`.
+  // Turns logits into weights. Each row's output so far must be multiplied by its `rescale`.
   [[gnu::noinline]] void update(int num_keys, float* scores, float* rescale) {
     const int extent = panel_.extent(num_keys);
     const int step = panel_.step();

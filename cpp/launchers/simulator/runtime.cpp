@@ -18,7 +18,7 @@ Dispatch& dispatch() {
   return Dispatch::running();
 }
 
-// Chains a Violation into a fault, since no exception may unwind into the kernel.
+// Turns a Violation into a fault, since no exception may unwind into the kernel.
 template <typename Function>
 auto guarded(const void* caller, Function function) {
   std::string message;
