@@ -1,5 +1,7 @@
 #include "gpu/features.h"
 
+#include <cstring>
+
 namespace mlx_paged::gpu {
 namespace {
 
@@ -42,8 +44,10 @@ bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& param
 
 FunctionConstants attention_features(const AttentionParams& params, const AttentionArrays& arrays) {
   const bool has_softcap = params.score.softcap != 0 && params.score.softcap < kIdleSoftcap;
-  const bool is_linear =
-      !has_softcap && !arrays.options.alibi_slopes && params.score.scale >= kLeastLinearScale;
+  // Linear scores skip the rules. Comparing the whole struct keeps a new option from being skipped.
+  const ScoreOptions only_scaled{.scale = params.score.scale};
+  const bool is_linear = std::memcmp(&params.score, &only_scaled, sizeof(only_scaled)) == 0 &&
+                         !arrays.options.alibi_slopes && params.score.scale >= kLeastLinearScale;
   return {
       {constant::use_linear_scores, is_linear},
       {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},

@@ -15,6 +15,7 @@ from mlx_paged._testing.problems import (
     random_problem,
     stored_as,
 )
+from mlx_paged._testing.reference import EVERY_SCORE_RULE
 
 pytestmark = pytest.mark.usefixtures("kernel_backend")
 
@@ -84,6 +85,12 @@ def test_a_head_too_wide_to_stage_is_streamed(launches, monkeypatch):
 def test_a_decode_with_many_heads_is_staged(launches):
     check(random_problem([0, 45, 600], dtype=mx.bfloat16, heads=40, kv_heads=1, head_dim=128))
     assert attention_launches(launches)[0].is_staged
+
+
+@pytest.mark.parametrize("rule", EVERY_SCORE_RULE)
+def test_each_rule_alone(rule):
+    """Scores without rules take a shorter way, which one rule must be enough to leave."""
+    check(random_problem([90], [40], dtype=mx.float16, **{rule: EVERY_SCORE_RULE[rule]}))
 
 
 def test_beams():

@@ -1,4 +1,4 @@
-"""Times our few choices on this GPU, and stores those that beat the defaults."""
+"""Times each tunable choice on this GPU, and stores the values that beat the defaults."""
 
 import argparse
 import statistics
