@@ -11,6 +11,7 @@ from ._kv.eviction import Eviction
 from ._kv.layer_spec import LayerSpec
 from ._kv.manager import BlockManager
 from ._kv.sequence import PagedSequence
+from ._kv.states import StateSpec
 from ._ops.attention import (
     merge_attention_states,
     paged_attention,
@@ -36,6 +37,7 @@ __all__ = [
     "LayerSpec",
     "OutOfBlocksError",
     "PagedSequence",
+    "StateSpec",
     "calc_reduced_attn_scores",
     "context_parallel_attention",
     "copy_blocks",

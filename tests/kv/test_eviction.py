@@ -315,6 +315,8 @@ def test_a_long_step_leaves_only_its_last_queries(fast_backend):
 def test_options_that_need_distances_are_refused(fast_backend):
     manager = mp.BlockManager(LAYERS[:2], eviction=mp.Eviction(64))
     step, q = manager.append([manager.new_sequence()]), mx.zeros((1, 2, 8))
+    step.write(0, q, q)
+    step.write(1, q[:, :1], q[:, :1])
     for name, value in {"window": 3, "alibi_slopes": mx.ones(2)}.items():
         with pytest.raises(ValueError, match=f"{name} cannot apply to layer 0, which evicts"):
             step.attend(0, q, **{name: value})
@@ -325,7 +327,7 @@ def test_a_refused_query_does_not_score(fast_backend):
     world = Tokens()
     sequence = world.sequence(range(40))
     with pytest.raises(ValueError, match="type"):
-        world.manager._step.attend(0, mx.zeros((40, 4, 8), mx.float16))
+        world.manager._ledger.step.attend(0, mx.zeros((40, 4, 8), mx.float16))
     world.feed([sequence], [[40]])
     world.assert_holds(sequence, list(range(41)))
 

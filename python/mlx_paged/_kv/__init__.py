@@ -1,1 +1,10 @@
-"""The block manager: sequences, their blocks, the steps of a batch, and eviction."""
+"""The cache core. Each line uses only those below it.
+
+prefixes/     idle prefixes: a trie, and what it gives up first
+disk/         prefixes in files
+manager       the public calls, and their checks; with sequence, and batch for a step
+budget        makes room: idle prefixes give way, and pools are resized
+ledger        what each sequence holds, changed all at once or not at all
+blocks        a group of layers that keeps every token; with window, eviction/ and states
+allocator     counts the references to blocks; with pools, which holds their memory
+"""

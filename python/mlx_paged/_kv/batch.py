@@ -14,6 +14,7 @@ from .._base.types import Arguments, AttentionPlan
 from .._ops.planning import plan_attention
 from .._ops.pool import KVPool
 from .blocks import BlockGroup, Growth
+from .pools import Writes
 
 # Reading a prefix once takes a second attention and a merge, which a shorter one does not repay.
 _LEAST_SHARED_TOKENS = 512
@@ -27,46 +28,64 @@ class _SharedPrefixes(NamedTuple):
     cu_seqlens: mx.array
 
 
+class Rows:
+    """Which rows of a step belong to which sequence."""
+
+    def __init__(self, starts: list[int], counts: list[int]) -> None:
+        self.starts, self.counts = starts, counts
+        self.offsets = [0, *itertools.accumulate(counts)]
+        self.is_decode = counts.count(1) == len(counts)
+        self.cu_seqlens = None if self.is_decode else mx.array(self.offsets)
+
+    def positions(self, starts: list[int]) -> NDArray[np.int64]:
+        """Of each row, if each sequence's first row is at its start."""
+        shifts: NDArray[np.int64] = np.subtract(starts, self.offsets[:-1])
+        return np.repeat(shifts, self.counts) + np.arange(self.offsets[-1], dtype=np.int64)
+
+
+_NO_ROWS = Rows([], [])
+
+
 class GroupStep:
     """What a step looks like to the layers of one group."""
 
-    def __init__(self, group: BlockGroup, growths: list[Growth]) -> None:
-        self.group = group
-        self._counts = [count for _, _, count in growths]
+    def __init__(self, group: BlockGroup, growths: list[Growth], rows: Rows, writes: Writes):
+        self.group, self._rows, self._results = group, rows, writes.results
+        self._counts, self._offsets, self._cu_seqlens = rows.counts, rows.offsets, rows.cu_seqlens
+        self.tables = [table for table, _, _ in growths]
         # Released blocks are left out, and lengths count from the first that is held. No score
         # changes, since each depends on distances alone.
-        self._lengths = [old + count - group.first_position(t) for t, old, count in growths]
-        self._tables, tables = group.stack([table for table, _, _ in growths])
-        self._batch = tables, mx.array(self._lengths)
-        self._offsets = [0, *itertools.accumulate(self._counts)]
-        self._cu_seqlens = None if set(self._counts) == {1} else mx.array(self._offsets)
+        size = group.block_size
+        self._lengths = [old + count - t.start // size * size for t, old, count in growths]
+        self._host_tables, tables = group.stack(self.tables)
+        self.batch = tables, mx.array(self._lengths)
         self._plans: dict[object, AttentionPlan] = {}
-        self.unwritten: dict[int, tuple[mx.array, mx.array]] = {}
+        # Writes of `[S, Hkv, 1, D]` that wait for `decode`, which saves the host a call.
+        self.deferred: dict[int, tuple[mx.array, mx.array]] = {}
+
+    def has_written(self, layer: int) -> bool:
+        return layer in self._results or layer in self.deferred
 
     def write(self, layer: int, k: mx.array, v: mx.array) -> None:
-        self.group.pools[layer].write(k, v, self._slots)
-
-    def write_with_decode(self, layer: int, k: mx.array, v: mx.array) -> None:
-        """Defers a write, to fuse it with attention and save the host a call. Only if `fuses`.
-
-        The write waits for `decode` or `flush`, so `k` and `v`, which are `[S, Hkv, 1, D]`, must be
-        known to fit the pool.
-        """
-        self.unwritten[layer] = k, v
+        self.group.pools[layer].write(k, v, self.slots)
+        self._record(layer)
 
     def flush(self) -> None:
-        while self.unwritten:
-            layer, (k, v) = self.unwritten.popitem()
+        for layer, (k, v) in list(self.deferred.items()):
             self.write(layer, k.squeeze(2), v.squeeze(2))
 
+    def note_queries(self, layer: int, q: mx.array, options: Arguments) -> mx.array:
+        """For a caller that attends by other means, and must do so with the result."""
+        return q
+
     def decode(self, layer: int, q: mx.array, window: int | None, options: Arguments) -> mx.array:
-        """Writes a layer that is `unwritten`, and attends, from and to `[S, H, 1, D]`."""
+        """Writes a layer that is `deferred`, and attends, from and to `[S, H, 1, D]`."""
         pool = self.group.pools[layer]
         options["window"] = window = narrowest(window, self.group.window)
         if len(self._counts) > 1:
             options["plan"] = self._plan(pool, q, window, has_token_axis=True)
-        out = pool._decode(q, *self.unwritten[layer], *self._batch, options)
-        del self.unwritten[layer]
+        out = pool._decode(q, *self.deferred[layer], *self.batch, options)
+        self._record(layer)
         return out
 
     def attend(self, layer: int, q: mx.array, window: int | None, options: Arguments) -> Any:
@@ -83,29 +102,33 @@ class GroupStep:
                 )
             options["plan"] = self._plan(pool, q, window)
         options["window"] = window
-        return pool.attend(q, *self._batch, cu_seqlens_q=self._cu_seqlens, **options)
+        return pool.attend(q, *self.batch, cu_seqlens_q=self._cu_seqlens, **options)
 
     @cached_property
     def fuses(self) -> bool:
         return self._cu_seqlens is None and not self._shared_prefixes
 
     @cached_property
-    def _slots(self) -> mx.array:
+    def slots(self) -> mx.array:
         rows = np.repeat(np.arange(len(self._counts)), self._counts)
-        positions = np.arange(len(rows)) + np.subtract(self._lengths, self._offsets[1:])[rows]
+        positions = self._rows.positions(list(map(int.__sub__, self._lengths, self._counts)))
         columns, places = np.divmod(positions, self.group.block_size)
-        return _indices(self._tables[rows, columns] * self.group.block_size + places)
+        return _indices(self._host_tables[rows, columns] * self.group.block_size + places)
+
+    def _record(self, layer: int) -> None:
+        self._results[layer] = self.group.pools[layer]._arrays[0]
+        self.deferred.pop(layer, None)
 
     def _plan(
         self, pool: KVPool, q: mx.array, window: int | None, has_token_axis: bool = False
     ) -> AttentionPlan:
         k_cache = pool._arrays[0]
-        key = expect_array("BatchStep.attend", "q", q).shape, q.itemsize, k_cache.shape, window
+        key = q.shape, q.itemsize, k_cache.shape, window
         if key not in self._plans:
             self._plans[key] = plan_attention(
                 q.squeeze(2) if has_token_axis else q,
                 k_cache,
-                *self._batch,
+                *self.batch,
                 cu_seqlens_q=self._cu_seqlens,
                 window=window,
                 max_query_len=max(self._counts),
@@ -118,7 +141,7 @@ class GroupStep:
 
         A sequence that shares none is a group of its own, with an empty prefix.
         """
-        size, tables = self.group.block_size, self._tables
+        size, tables = self.group.block_size, self._host_tables
         least = self.group.blocks_for(_LEAST_SHARED_TOKENS)
         if self.group.window or len(tables) == 1 or tables.shape[1] < least:
             return None
@@ -156,12 +179,34 @@ class BatchStep:
     ``restore`` or ``shrink``.
     """
 
-    def __init__(self, parts: list[GroupStep]) -> None:
-        self._groups = parts
+    def __init__(self, parts: list[GroupStep], *, rows: Rows = _NO_ROWS) -> None:
+        self._groups, self._rows = parts, rows
         self._parts: dict[int, GroupStep] = {}
         for part in parts:
-            self._parts |= dict.fromkeys(part.group.pools, part)
+            self._parts |= dict.fromkeys(part.group.layer_bytes, part)
         self._has_ended = False
+
+    @cached_property
+    def positions(self) -> mx.array:
+        """Each new token's position in its sequence, int32 ``[T]``."""
+        return _indices(self._rows.positions(self._rows.starts))
+
+    @cached_property
+    def cu_seqlens_q(self) -> mx.array:
+        """Where each sequence's rows begin, and then their total: int32 ``[S + 1]``."""
+        return mx.array(self._rows.offsets)
+
+    def slot_mapping(self, layer: int) -> mx.array:
+        """Each new token's slot in the layer's pool, int32 ``[T]``."""
+        return mx.array(self._part("BatchStep.slot_mapping", layer).slots)
+
+    def block_tables(self, layer: int) -> mx.array:
+        """The blocks that each sequence holds in the layer, int32 ``[S, max_blocks]``."""
+        return mx.array(self._part("BatchStep.block_tables", layer).batch[0])
+
+    def context_lens(self, layer: int) -> mx.array:
+        """The tokens in those blocks, int32 ``[S]``. Those that were freed do not count."""
+        return mx.array(self._part("BatchStep.context_lens", layer).batch[1])
 
     def write(self, layer: int, k: mx.array, v: mx.array) -> None:
         """Stores the new tokens' keys and values, ``[T, Hkv, D]``."""
@@ -215,19 +260,89 @@ class BatchStep:
             options: As in :func:`paged_attention`. The step supplies those that describe the
                 batch, the cache and the plan.
         """
-        part = self._part("BatchStep.attend", layer)
+        part = self._ready("BatchStep.attend", layer, q)
+        if part.deferred:
+            part.flush()
         result: mx.array | tuple[mx.array, mx.array] = part.attend(
             layer, q, window, {**options, "return_lse": return_lse}
         )
         return result
 
+    def write_decode(self, layer: int, k: mx.array, v: mx.array) -> None:
+        """:meth:`write` for a step of one token each, in MLX's layout: ``[S, Hkv, 1, D]``.
+
+        :meth:`attend_decode` then writes and attends in one call, which saves time on the host.
+        """
+        operation = "BatchStep.write_decode"
+        part = self._part(operation, layer)
+        # The write may be put off, and then it would be too late to refuse it.
+        spec, count = part.group.pools.specs[layer], len(self._rows.counts)
+        for name, rows, size in (("k", k, spec.head_dim), ("v", v, spec.v_head_dim)):
+            shape = count, spec.num_kv_heads, 1, size or spec.head_dim
+            expect_array(operation, name, rows)
+            if rows.shape != shape or rows.dtype != spec.dtype or not self._rows.is_decode:
+                raise ValueError(
+                    f"[{operation}] {name} must be {list(shape)} in {spec.dtype}, in a step of one "
+                    f"token each, but is {list(rows.shape)} in {rows.dtype}, in a step of "
+                    f"{self._rows.counts}."
+                )
+        if part.fuses:
+            part.deferred[layer] = k, v
+        else:
+            part.write(layer, k.squeeze(2), v.squeeze(2))
+
+    def attend_decode(
+        self,
+        layer: int,
+        q: mx.array,
+        *,
+        scale: float | None = None,
+        sinks: mx.array | None = None,
+        window: int | None = None,
+    ) -> mx.array:
+        """:meth:`attend` after :meth:`write_decode`, from and to ``[S, H, 1, D]``."""
+        part = self._ready("BatchStep.attend_decode", layer, q)
+        options = {"scale": scale, "sinks": sinks}
+        if layer in part.deferred:
+            return part.decode(layer, q, window, options)
+        return mx.expand_dims(part.attend(layer, q.squeeze(2), window, options), 2)
+
+    def evicts(self, layer: int) -> bool:
+        """Whether the layer evicts, so that a token's slot says nothing of its position."""
+        return self._part("BatchStep.evicts", layer).group.evicts
+
+    def note_queries(
+        self, layer: int, q: mx.array, *, scale: float | None = None, sinks: mx.array | None = None
+    ) -> mx.array:
+        """Lets eviction score with queries, ``[T, H, D]``, that do not go through :meth:`attend`.
+
+        Attend with the result, which equals ``q``.
+        """
+        part = self._ready("BatchStep.note_queries", layer, q)
+        return part.note_queries(layer, q, {"scale": scale, "sinks": sinks})
+
     def _flush(self) -> None:
         for part in self._groups:
-            part.flush()
+            if part.deferred:
+                part.flush()
 
     def _end(self) -> None:
         self._flush()
-        self._parts, self._has_ended = {}, True
+        self._groups, self._parts, self._has_ended = [], {}, True
+
+    def _ready(self, operation: str, layer: int, q: mx.array) -> GroupStep:
+        part, total = self._part(operation, layer), self._rows.offsets[-1]
+        if expect_array(operation, "q", q).shape[:1] != (total,):
+            raise ValueError(
+                f"[{operation}] q must have a row for each of the step's {total} tokens, but has "
+                f"shape {q.shape}."
+            )
+        if not part.has_written(layer):
+            raise ValueError(
+                f"[{operation}] Layer {layer} has not been written in this step, so its new slots "
+                "hold other tokens. Call write first."
+            )
+        return part
 
     def _part(self, operation: str, layer: int) -> GroupStep:
         if layer in self._parts:

@@ -1,27 +1,31 @@
 """Sequences that share the blocks of a model's pools."""
 
-import collections
+import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn, TypeVar
 
 import mlx.core as mx
 
-from .._base.checks import expect_array, expect_count, outside_tracing
+from .._base.checks import expect_array, expect_count, expect_flag, outside_tracing
 from .._base.errors import argument_error
 from .._base.options import PoolDtype
-from .._ops.pool import KVPool
-from .batch import BatchStep, GroupStep
-from .blocks import BlockGroup, BlockTable, Growth
-from .budget import OutOfBlocksError, bytes_of, default_budget, fit_pools
-from .eviction import EvictingGroup, EvictingStep, Eviction, lay_out
+from .batch import BatchStep
+from .blocks import BlockGroup, BlockTable
+from .budget import Budget, OutOfBlocksError, default_budget
+from .eviction import EvictingGroup, Eviction, lay_out
 from .layer_spec import LayerSpec
+from .ledger import Key, Ledger, Load
+from .pools import Pools
 from .sequence import PagedSequence
+from .states import Bundle, StateGroup, StateSpec
+from .window import WindowGroup
+
+Spec = TypeVar("Spec")
 
 
 class Usage(NamedTuple):
-    """The blocks in use, and those of them that only idle sequences hold."""
+    """The blocks in use, and the blocks and bytes that only idle prefixes hold."""
 
     blocks: int
     idle_blocks: int
@@ -31,18 +35,21 @@ class Usage(NamedTuple):
 class BlockManager:
     """The pools of a model's attention layers, and the sequences that live in them.
 
-    Pools start empty, and grow and shrink with demand. A call that raises changes no sequence.
-    One thread at a time may run steps; any thread may free a sequence or read the byte counts.
+    Pools start empty, and grow and shrink with demand. A call that is refused changes no sequence,
+    and one that is interrupted makes all of its change or none. One thread at a time may run
+    steps; any thread may free a sequence or read the byte counts.
 
     Args:
         layers: One :class:`LayerSpec` for each attention layer.
         block_size: Tokens per block.
         kv_cache_dtype: As in :class:`KVPool`.
-        max_bytes: The most that all pools may hold together. Default: three quarters of the
-            device's memory, less what MLX holds now.
+        max_bytes: The most that all pools and states may hold together. Default: three quarters of
+            the device's memory, less what MLX holds now.
         trim_margin: Tokens kept behind each window, so that as many can be trimmed. The tokens of
             a sequence's latest step can always be trimmed.
         eviction: Holds each sequence to a budget of tokens. Default: all tokens stay.
+        states: One :class:`StateSpec` for each array of a sequence's recurrent state.
+        preallocate: Takes the whole budget now, so that no step has to wait for a pool to grow.
     """
 
     def __init__(
@@ -54,119 +61,143 @@ class BlockManager:
         max_bytes: int | None = None,
         trim_margin: int = 0,
         eviction: Eviction | None = None,
+        states: Sequence[StateSpec] = (),
+        preallocate: bool = False,
     ) -> None:
         operation = "BlockManager"
-        self._layers = tuple(layers)
-        block_size = expect_count(operation, "block_size", block_size, least=1)
-        trim_margin = expect_count(operation, "trim_margin", trim_margin, least=0)
-        self._max_bytes = (
-            default_budget()
-            if max_bytes is None
-            else expect_count(operation, "max_bytes", max_bytes, 1)
+        self._layers = tuple(
+            _with_int_window(operation, index, spec)
+            for index, spec in enumerate(_specs(operation, "layers", layers, LayerSpec))
         )
+        self._block_size = block_size = expect_count(operation, "block_size", block_size, least=1)
+        self._kv_cache_dtype = kv_cache_dtype
+        trim_margin = expect_count(operation, "trim_margin", trim_margin, least=0)
+        if max_bytes is not None:
+            max_bytes = expect_count(operation, "max_bytes", max_bytes, least=1)
         layout = None if eviction is None else lay_out(operation, eviction, block_size)
-        self._pool_makers: list[Callable[[int], KVPool]] = []
-        by_window: dict[int | None, list[int]] = {}
-        for index, spec in enumerate(self._layers):
-            if not isinstance(spec, LayerSpec):
-                kind = type(spec).__name__
-                raise argument_error(
-                    operation, f"layers[{index}] must be a LayerSpec, but is {kind}.", TypeError
-                )
-            if spec.window is not None:
-                expect_count(operation, f"layers[{index}].window", spec.window, least=1)
-            by_window.setdefault(spec.window, []).append(index)
-            self._pool_makers.append(
-                functools.partial(
-                    KVPool,
-                    num_kv_heads=spec.num_kv_heads,
-                    head_dim=spec.head_dim,
-                    v_head_dim=spec.v_head_dim,
-                    dtype=spec.dtype,
-                    block_size=block_size,
-                    kv_cache_dtype=kv_cache_dtype,
-                )
-            )
-        self._groups: list[BlockGroup] = []
-        self._evicting: EvictingGroup | None = None
-        for window, indices in by_window.items():
-            makers = {i: self._pool_makers[i] for i in indices}
-            if window is None and layout:
-                self._evicting = EvictingGroup(makers, block_size, layout)
-                self._groups.append(self._evicting)
+        groups: list[BlockGroup] = []
+        for window in dict.fromkeys(spec.window for spec in self._layers):
+            specs = {i: spec for i, spec in enumerate(self._layers) if spec.window == window}
+            pools = Pools(specs, block_size, kv_cache_dtype)
+            if window is not None:
+                groups.append(WindowGroup(pools, window, trim_margin))
             else:
-                self._groups.append(BlockGroup(makers, block_size, window, trim_margin))
-        self._freed: collections.deque[list[BlockTable]] = collections.deque()
-        self._lock = threading.RLock()
-        self._step: BatchStep | None = None
-        self._peak_used_bytes = 0
+                groups.append(EvictingGroup(pools, layout) if layout else BlockGroup(pools))
+        self._ledger = Ledger(groups, StateGroup(_specs(operation, "states", states, StateSpec)))
+        preallocate = expect_flag(operation, "preallocate", preallocate)
+        self._budget = Budget(self._ledger, max_bytes or default_budget(), preallocate)
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
         return self._layers
 
     @property
+    def states(self) -> tuple[StateSpec, ...]:
+        return self._ledger.states.specs
+
+    @property
+    def block_size(self) -> int:
+        return self._block_size
+
+    @property
+    def kv_cache_dtype(self) -> PoolDtype:
+        return self._kv_cache_dtype
+
+    @property
     def max_bytes(self) -> int:
-        return self._max_bytes
+        return self._budget.max_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent states of one sequence."""
+        return self._ledger.states.sequence_bytes
 
     @property
     def used_bytes(self) -> int:
-        """The blocks that sequences hold, a shared one counted once."""
-        with self._lock:
-            self._collect()
-            return bytes_of(self._groups, [group.used for group in self._groups])
+        """The blocks and states that sequences hold, idle or not, a shared one counted once."""
+        return self._ledger.used_bytes()
 
     @property
     def peak_used_bytes(self) -> int:
         """The most that ``used_bytes`` has been."""
-        return self._peak_used_bytes
+        return max(self._budget.peak_bytes, self.used_bytes)
 
     @property
     def reserved_bytes(self) -> int:
-        """What the pools hold, in use or not. It never exceeds ``max_bytes``."""
-        with self._lock:
-            return bytes_of(self._groups, [group.capacity for group in self._groups])
+        """What the pools hold, in use or not, and the states. It never exceeds ``max_bytes``."""
+        return self._ledger.bytes_of(self._ledger.reserved())
+
+    @property
+    def usage(self) -> Usage:
+        """``blocks`` in use; and ``idle_blocks`` and ``idle_bytes``, which can give way."""
+        used, busy = self._ledger.used_and_busy()
+        idle_bytes = self._ledger.bytes_of(used) - self._ledger.bytes_of(busy)
+        return Usage(sum(used.blocks), sum(used.blocks) - sum(busy.blocks), idle_bytes)
 
     def new_sequence(self) -> PagedSequence:
-        """An empty sequence."""
-        with self._lock:
-            return PagedSequence(self, [group.new_table() for group in self._groups], 0)
+        """An empty sequence. It takes no memory until it grows."""
+        return PagedSequence(self, [BlockTable()] * len(self._ledger.groups), 0)
 
     def append(
         self, sequences: Sequence[PagedSequence], counts: int | Sequence[int] = 1
     ) -> BatchStep:
         """Lengthens each sequence by its count, and returns the step that fills the new slots.
 
-        With ``eviction``, a growing sequence that has reached its budget is cut first.
+        Each that grows gets states of its own. With ``eviction``, one that has reached its budget
+        is cut first. Idle prefixes give way if room is lacking.
 
         Raises:
-            OutOfBlocksError: If the blocks do not fit in ``max_bytes``.
+            OutOfBlocksError: If the step does not fit in ``max_bytes`` even without them.
         """
         operation = outside_tracing("BlockManager.append")
-        with self._lock:
-            counts = self._checked_counts(operation, sequences, counts)
-            growths = self._growths(operation, sequences, counts)
-            growing = [[growth for growth in part if growth[2]] for part in growths]
-            demands = self._affordable(operation, growing)
-            if self._evicting:
-                self._evict(self._evicting, growing)
-            for group, part in zip(self._groups, growing, strict=True):
-                group.slide(part)
-            self._make_room(demands)
-            for group, part in zip(self._groups, growing, strict=True):
-                group.extend(part)
-            for sequence, count in zip(sequences, counts, strict=True):
-                sequence._length += count
-            self._step = BatchStep(list(map(_group_step, self._groups, growths)))
-            return self._step
+        self._ledger.claim()
+        return self._budget.grow(operation, *self._batch(operation, sequences, counts))
 
-    def restore(self, length: int, contents: Sequence[tuple[mx.array, mx.array]]) -> PagedSequence:
+    def can_append(
+        self, sequences: Sequence[PagedSequence], counts: int | Sequence[int] = 1
+    ) -> bool:
+        """Whether :meth:`append` would find room. It changes nothing."""
+        try:
+            self.check_append(sequences, counts)
+        except OutOfBlocksError:
+            return False
+        return True
+
+    def check_append(
+        self, sequences: Sequence[PagedSequence], counts: int | Sequence[int] = 1
+    ) -> None:
+        """Raises what :meth:`append` would, and changes nothing."""
+        operation = "BlockManager.append"
+        batch = self._batch(operation, sequences, counts)
+        self._budget.check(operation, functools.partial(self._ledger.demand, *batch))
+
+    def max_growth(self, length: int, final_length: int, longest_step: int) -> int:
+        """The most that one sequence adds to ``used_bytes`` between two lengths.
+
+        It includes ``state_bytes``. Behind a window, it depends on the tokens of the longest step.
+        """
+        operation = "BlockManager.max_growth"
+        length = expect_count(operation, "length", length, least=0)
+        final_length = expect_count(operation, "final_length", final_length, least=length)
+        longest_step = expect_count(operation, "longest_step", longest_step, least=1)
+        blocks = [g.max_growth(length, final_length, longest_step) for g in self._ledger.groups]
+        return self._ledger.bytes_of(Load(blocks, self.state_bytes))
+
+    def restore(
+        self,
+        length: int,
+        contents: Sequence[tuple[mx.array, mx.array]],
+        *,
+        states: Sequence[mx.array] | None = None,
+    ) -> PagedSequence:
         """A sequence of ``length`` tokens, from each layer's :meth:`PagedSequence.read`.
 
+        Its states are zeros unless they are given.
+
         Raises:
-            OutOfBlocksError: If the blocks do not fit in ``max_bytes``.
+            OutOfBlocksError: If it does not fit in ``max_bytes``.
         """
-        operation = outside_tracing("BlockManager.restore")
+        operation, ledger = outside_tracing("BlockManager.restore"), self._ledger
         length = expect_count(operation, "length", length, least=0)
         if len(contents) != len(self._layers):
             raise argument_error(
@@ -176,16 +207,17 @@ class BlockManager:
             )
         for layer, (spec, (k, v)) in enumerate(zip(self._layers, contents, strict=True)):
             _check_contents(operation, layer, spec, length, k, v)
-        held = [min(len(contents[i][0]) for i in group.layer_bytes) for group in self._groups]
-        starts = list(zip(self._groups, [length - count for count in held], strict=True))
-        with self._lock:
-            self._collect()
-            demands = [group.used + group.blocks_for(length, start) for group, start in starts]
-            self._check_budget(operation, demands)
-            self._make_room(demands)
-            tables = [group.new_table(length, start) for group, start in starts]
-        sequence = PagedSequence(self, tables, length)
-        for (group, table), count in zip(sequence._held(operation), held, strict=True):
+        bundle = Bundle(self.state_bytes)
+        if states is not None:
+            bundle = ledger.states.bundle(operation, states)
+        held = [min(len(contents[i][0]) for i in group.layer_bytes) for group in ledger.groups]
+        ledger.claim()
+        sequence, starts = self.new_sequence(), [length - count for count in held]
+        self._budget.allocate(operation, sequence._key, length, starts, bundle.nbytes)
+        if self.states:
+            ledger.amend(sequence._key, states=bundle)
+        tables = sequence._holding(operation).tables
+        for group, table, count in zip(ledger.groups, tables, held, strict=True):
             slots = group.held_slots(table, length)
             for layer, pool in group.pools.items():
                 k, v = (rows[len(rows) - count :] for rows in contents[layer])
@@ -193,60 +225,49 @@ class BlockManager:
                 pool.eval()
         return sequence
 
+    def pending_writes(self, layer: int) -> list[mx.array]:
+        """Arrays to pass to ``mx.eval`` or ``mx.async_eval``, which finishes a layer's writes."""
+        if layer not in range(len(self._layers)):
+            raise ValueError(
+                f"[BlockManager.pending_writes] layer must be 0 to {len(self._layers) - 1}, but is "
+                f"{layer!r}."
+            )
+        self._ledger.claim()
+        self._ledger.flush()
+        pools = [group.pools[layer] for group in self._ledger.groups if layer in group.pools]
+        return list(pools[0]._arrays) if pools else []
+
     def shrink(self) -> None:
         """Returns the memory of all free blocks, by moving the others together."""
         outside_tracing("BlockManager.shrink")
-        with self._lock:
-            self._collect()
-            self._end_step()
-            for group in self._groups:
-                group.resize(group.used)
+        self._ledger.claim()
+        self._ledger.end_step()
+        for index, blocks in enumerate(self._ledger.used().blocks):
+            self._ledger.resize(index, blocks)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError("[BlockManager] A manager cannot be copied or pickled.")
 
-    def _check_append(self, sequences: Sequence[PagedSequence], counts: list[int]) -> None:
-        """Raises what `append` would, and changes nothing."""
-        operation = "BlockManager.append"
-        with self._lock:
-            growths = self._growths(operation, sequences, counts)
-            self._affordable(operation, [[g for g in part if g[2]] for part in growths])
-
-    def _most_growth(self, length: int, final_length: int, longest_step: int) -> int:
-        """The most bytes that one sequence adds to `used_bytes` on its way to `final_length`."""
-        blocks = [group.most_growth(length, final_length, longest_step) for group in self._groups]
-        return bytes_of(self._groups, blocks)
-
-    def _usage(self, idle: Sequence[PagedSequence]) -> Usage:
-        with self._lock:
-            self._collect()
-            held = [sequence._held("BlockManager") for sequence in idle]
-            groups = self._groups
-            blocks = [g.held_only_by([pairs[i][1] for pairs in held]) for i, g in enumerate(groups)]
-            return Usage(sum(g.used for g in groups), sum(blocks), bytes_of(groups, blocks))
-
-    def _pending_arrays(self, layer: int) -> list[mx.array]:
-        """To evaluate these is to finish the layer's writes."""
-        self._flush()
-        pools = [group.pools[layer] for group in self._groups if layer in group.pools]
-        return list(pools[0]._arrays) if pools else []
-
-    def _make_pool(self, layer: int, num_blocks: int) -> KVPool:
-        return self._pool_makers[layer](num_blocks)
-
-    def _checked_counts(
+    def _batch(
         self, operation: str, sequences: Sequence[PagedSequence], counts: int | Sequence[int]
-    ) -> list[int]:
+    ) -> tuple[list[Key], list[int]]:
+        """Checks the arguments of `append`."""
         if isinstance(sequences, PagedSequence):
             raise TypeError(f"[{operation}] sequences must be a list, but is one PagedSequence.")
         for index, sequence in enumerate(sequences):
             if not isinstance(sequence, PagedSequence) or sequence._manager is not self:
                 raise ValueError(f"[{operation}] sequences[{index}] is not from this manager.")
+            sequence._holding(operation)
         if len(set(sequences)) != len(sequences):
             raise ValueError(f"[{operation}] A sequence comes twice. Fork it to continue it twice.")
         if not hasattr(counts, "__len__"):
             counts = [counts] * len(sequences)
-        checked = [expect_count(operation, "each of counts", count, least=0) for count in counts]  # type: ignore[union-attr]
+        checked = [
+            count
+            if type(count) is int and count >= 0
+            else expect_count(operation, "each of counts", count, least=0)
+            for count in counts  # type: ignore[union-attr]
+        ]
         if len(checked) != len(sequences):
             raise ValueError(
                 f"[{operation}] counts must have one entry for each of the {len(sequences)} "
@@ -254,71 +275,27 @@ class BlockManager:
             )
         if not any(checked):
             raise ValueError(f"[{operation}] A step needs at least one new token, but has none.")
-        return checked
-
-    def _growths(
-        self, operation: str, sequences: Sequence[PagedSequence], counts: list[int]
-    ) -> list[list[Growth]]:
-        growths: list[list[Growth]] = [[] for _ in self._groups]
-        for sequence, count in zip(sequences, counts, strict=True):
-            for part, (_, table) in zip(growths, sequence._held(operation), strict=True):
-                part.append((table, sequence._length, count))
-        return growths
-
-    def _affordable(self, operation: str, growths: list[list[Growth]]) -> list[int]:
-        self._collect()
-        demands = list(map(BlockGroup.demand, self._groups, growths))
-        self._check_budget(operation, demands)
-        if self._evicting:
-            self._check_budget(operation, self._demands_while_evicting(self._evicting, growths))
-        return demands
-
-    def _demands_while_evicting(
-        self, evicting: EvictingGroup, growths: list[list[Growth]]
-    ) -> list[int]:
-        return [
-            evicting.demand_while_evicting(part) if group is evicting else group.used
-            for group, part in zip(self._groups, growths, strict=True)
-        ]
-
-    def _evict(self, evicting: EvictingGroup, growths: list[list[Growth]]) -> None:
-        if due := evicting.due(growths[self._groups.index(evicting)]):
-            self._make_room(self._demands_while_evicting(evicting, growths))
-            for table, length, _ in due:
-                evicting.evict(table, length)
-
-    def _check_budget(self, operation: str, demands: list[int]) -> None:
-        if (needed := bytes_of(self._groups, demands)) > self._max_bytes:
-            used = bytes_of(self._groups, [group.used for group in self._groups])
-            raise OutOfBlocksError(
-                f"[{operation}] The cache would need {needed:,} bytes, but max_bytes is "
-                f"{self._max_bytes:,}, of which {used:,} are in use. Free a sequence, raise "
-                "max_bytes, or use an 8-bit kv_cache_dtype."
-            )
-
-    def _make_room(self, demands: list[int]) -> None:
-        self._end_step()
-        fit_pools(self._groups, demands, self._max_bytes)
-        self._peak_used_bytes = max(self._peak_used_bytes, bytes_of(self._groups, demands))
-
-    def _flush(self) -> None:
-        if self._step is not None:
-            self._step._flush()
-
-    def _end_step(self) -> None:
-        if self._step is not None:
-            self._step._end()
-
-    def _collect(self) -> None:
-        while self._freed:
-            for group, table in zip(self._groups, self._freed.popleft(), strict=True):
-                group.drop(table)
+        return [sequence._key for sequence in sequences], checked
 
 
-def _group_step(group: BlockGroup, growths: list[Growth]) -> GroupStep:
-    if isinstance(group, EvictingGroup):
-        return EvictingStep(group, growths)
-    return GroupStep(group, growths)
+def _specs(operation: str, name: str, specs: Sequence[Spec], kind: type[Spec]) -> tuple[Spec, ...]:
+    if isinstance(specs, kind):
+        detail = f"{name} must be a list, but is one {kind.__name__}."
+        raise argument_error(operation, detail, TypeError)
+    specs = tuple(specs)
+    for index, spec in enumerate(specs):
+        if not isinstance(spec, kind):
+            detail = f"{name}[{index}] must be a {kind.__name__}, but is {type(spec).__name__}."
+            raise argument_error(operation, detail, TypeError)
+    return specs
+
+
+def _with_int_window(operation: str, index: int, spec: LayerSpec) -> LayerSpec:
+    """Arithmetic on a NumPy integer would overflow, or go below zero."""
+    if spec.window is None:
+        return spec
+    window = expect_count(operation, f"layers[{index}].window", spec.window, least=1)
+    return dataclasses.replace(spec, window=window)
 
 
 def _check_contents(

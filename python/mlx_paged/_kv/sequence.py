@@ -1,28 +1,21 @@
-"""A handle on one sequence's blocks."""
+"""A handle on what one sequence holds."""
 
-import collections
-import threading
+from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
 import mlx.core as mx
 
-from .._base.checks import expect_count
-from .._ops.pool import KVPool
+from .._base.checks import expect_count, outside_tracing
 from .blocks import BlockGroup, BlockTable
-from .layer_spec import LayerSpec
+from .budget import Budget
+from .ledger import Holding, Lease, Ledger
 
 
 class _Manager(Protocol):
     """What a sequence uses of its `BlockManager`."""
 
-    _lock: "threading.RLock"
-    _groups: list[BlockGroup]
-    _freed: collections.deque[list[BlockTable]]
-
-    @property
-    def layers(self) -> tuple[LayerSpec, ...]: ...
-    def _flush(self) -> None: ...
-    def _make_pool(self, layer: int, num_blocks: int) -> KVPool: ...
+    _ledger: Ledger
+    _budget: Budget
 
 
 class PagedSequence:
@@ -33,90 +26,127 @@ class PagedSequence:
     """
 
     def __init__(self, manager: _Manager, tables: list[BlockTable], length: int) -> None:
-        self._manager, self._length = manager, length
-        self._tables: list[BlockTable] | None = tables
+        self._manager, self._ledger = manager, manager._ledger
+        self._lease: Lease | None = Lease()
+        self._key = self._ledger.new_key(self._lease)
+        self._ledger.put(self._key, Holding(length, tuple(tables)))
 
     def __len__(self) -> int:
-        return self._length
+        holding = self._lease and self._ledger.holdings.get(self._key)
+        return holding.length if holding else 0
 
     @property
     def max_trim(self) -> int:
-        """The most that :meth:`trim` can remove: all, until a window or eviction frees blocks."""
-        held = self._held("PagedSequence.max_trim")
-        return self._length - max((group.shortest_length(t) for group, t in held), default=0)
+        """The most that :meth:`trim` can remove.
+
+        That is all, until a window or eviction frees blocks. With recurrent states it is 0.
+        """
+        length, tables, *_ = self._holding("PagedSequence.max_trim")
+        if self._ledger.states.specs:
+            return 0
+        pairs = zip(self._ledger.groups, tables, strict=True)
+        return length - max((group.shortest_length(table) for group, table in pairs), default=0)
 
     @property
     def evicted(self) -> int:
         """How many of its tokens each layer without a window has evicted."""
-        held = self._held("PagedSequence.evicted")
-        return sum(table.start for group, table in held if group.window is None)
+        pairs = zip(self._ledger.groups, self._holding("PagedSequence.evicted").tables, strict=True)
+        return sum(table.start for group, table in pairs if group.evicts)
+
+    @property
+    def states(self) -> tuple[mx.array, ...]:
+        """An array for each of the manager's :class:`StateSpec`. They are zeros at first.
+
+        Assign to replace them, which has room after :meth:`BlockManager.append` and until the next
+        fork. At other times it may raise :class:`OutOfBlocksError`. ``del`` makes them zeros again.
+        """
+        return self._ledger.states.arrays(self._holding("PagedSequence.states").states)
+
+    @states.setter
+    def states(self, states: Sequence[mx.array]) -> None:
+        operation = outside_tracing("PagedSequence.states")
+        self._ledger.claim()
+        self._holding(operation)
+        bundle = self._ledger.states.bundle(operation, states)
+        if bundle.arrays:
+            self._manager._budget.set_states(operation, self._key, bundle)
+
+    @states.deleter
+    def states(self) -> None:
+        self._holding("PagedSequence.states")
+        self._ledger.amend(self._key, states=None)
 
     def fork(self) -> "PagedSequence":
         """A sequence with the same tokens. The two share each block until one writes to it."""
-        with self._manager._lock:
-            tables = [group.fork(table) for group, table in self._held("PagedSequence.fork")]
-        return PagedSequence(self._manager, tables, self._length)
+        return self._prefix(self._holding("PagedSequence.fork").length)
 
     def trim(self, count: int) -> None:
         """Removes the last ``count`` tokens."""
         operation = "PagedSequence.trim"
-        held = self._held(operation)
+        length = self._holding(operation).length
         count = expect_count(operation, "count", count, least=0)
         if count > self.max_trim:
             cause = "eviction" if self.evicted else "a window"
-            reason = "" if count > self._length else f", and {cause} has freed the older ones"
+            reason = f", and {cause} has freed the older ones"
+            if self._ledger.states.specs:
+                reason = ", and its recurrent states cannot go back"
             raise ValueError(
                 f"[{operation}] count must be at most {self.max_trim}, but is {count}: the "
-                f"sequence has {self._length} tokens{reason}."
+                f"sequence has {length} tokens{'' if count > length else reason}."
             )
-        self._length -= count
-        with self._manager._lock:
-            for group, table in held:
-                group.truncate(table, self._length)
+        if count:
+            self._ledger.share(self._key, self._key, length - count)
 
     def read(self, layer: int) -> tuple[mx.array, mx.array]:
         """Copies out a layer's keys and values, ``[tokens, Hkv, D]``.
 
         A layer with a window, or one that evicts, gives those that it holds: see :meth:`positions`.
         """
+        self._ledger.claim()
         group, table = self._in_layer("PagedSequence.read", layer)
-        self._manager._flush()
-        pool = group.pools.get(layer) or self._manager._make_pool(layer, 0)
-        return pool.gather(group.held_slots(table, self._length))
+        self._ledger.flush()
+        pool = group.pools.get(layer) or group.pools.make(layer, 0)
+        return pool.gather(group.held_slots(table, len(self)))
 
     def positions(self, layer: int) -> mx.array:
         """The position of each token that :meth:`read` gives, int32 ``[tokens, Hkv]``."""
         group, table = self._in_layer("PagedSequence.positions", layer)
-        positions = group.positions(table, self._length, layer)
-        return mx.broadcast_to(
-            positions, (len(positions), self._manager.layers[layer].num_kv_heads)
-        )
+        positions = group.positions(table, len(self), layer)
+        return mx.broadcast_to(positions, (len(positions), group.pools.specs[layer].num_kv_heads))
+
+    def layer_bytes(self, layer: int) -> int:
+        """The blocks that it holds in a layer, shared or not."""
+        group, table = self._in_layer("PagedSequence.layer_bytes", layer)
+        return len(table.blocks) * group.layer_bytes[layer]
 
     def free(self) -> None:
         """Gives the blocks back. Freeing twice is harmless; any other use is an error."""
-        # As a finalizer this may interrupt the manager, on any thread. So it only queues the
-        # tables, and the manager releases their blocks later.
-        tables, self._tables, self._length = self._tables, None, 0
-        if tables is not None:
-            self._manager._freed.append(tables)
-
-    __del__ = free
+        self._lease = None
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError("[PagedSequence] A sequence cannot be copied or pickled. Use fork or read.")
 
-    def _held(self, operation: str) -> list[tuple[BlockGroup, BlockTable]]:
-        if self._tables is None:
+    def _prefix(self, length: int) -> "PagedSequence":
+        """A fork of the first tokens, which must be within `max_trim`."""
+        twin = PagedSequence(self._manager, [BlockTable()] * len(self._ledger.groups), 0)
+        self._ledger.share(self._key, twin._key, length)
+        return twin
+
+    def _holding(self, operation: str) -> Holding:
+        if self._lease is None:
             raise ValueError(f"[{operation}] The sequence has been freed.")
-        return list(zip(self._manager._groups, self._tables, strict=True))
+        if (holding := self._ledger.holdings.get(self._key)) is None:
+            raise RuntimeError(
+                f"[{operation}] The sequence is lost: another thread left its last step "
+                "unevaluated, and MLX evaluates arrays only on the thread that made them. Start a "
+                "new one, and call mx.eval before a sequence changes threads."
+            )
+        return holding
 
     def _in_layer(self, operation: str, layer: int) -> tuple[BlockGroup, BlockTable]:
-        for group, table in self._held(operation):
+        groups = self._ledger.groups
+        for group, table in zip(groups, self._holding(operation).tables, strict=True):
             if layer in group.layer_bytes:
                 return group, table
-        last = len(self._manager.layers) - 1
+        last = sum(len(group.layer_bytes) for group in groups) - 1
         raise ValueError(f"[{operation}] layer must be 0 to {last}, but is {layer!r}.")
-
-    def _layer_bytes(self, layer: int) -> int:
-        group, table = self._in_layer("PagedSequence", layer)
-        return len(table.blocks) * group.layer_bytes[layer]

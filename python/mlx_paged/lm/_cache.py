@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from .._kv.batch import narrowest
-from .._kv.eviction import EvictingStep, refuse_positional
+from .._kv.eviction import refuse_positional
 from . import _dense
 from ._rows import Rows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask
@@ -49,7 +49,7 @@ class PagedCache:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[CachedKeys, CachedValues]:
         rows, spec = self.rows, self.spec
         batch, _, width, _ = shape = keys.shape
-        # Before anything changes, since a decode step's write is put off.
+        # Before the sequences grow, so that a refusal leaves the cache usable.
         if (shape[1::2], keys.dtype, values.shape[1::2], values.dtype) != self._expected:
             raise ValueError(
                 f"[mlx_paged.lm] At install the layer had {spec.num_kv_heads} KV heads of "
@@ -57,11 +57,10 @@ class PagedCache:
                 f"values {values.shape} in {values.dtype}. Uninstall, and install again."
             )
         self._step = step = rows.change(self.layer, "a forward pass", rows.append, batch, width)
-        part = step.batch._part("mlx_paged.lm", self.layer)
-        if width == 1 and part.fuses:
-            part.write_with_decode(self.layer, keys, values)
+        if step.is_decode:
+            step.batch.write_decode(self.layer, keys, values)
         else:
-            part.write(self.layer, step.pack(keys), step.pack(values))
+            step.batch.write(self.layer, step.pack(keys), step.pack(values))
         return CachedKeys(self, keys), CachedValues(self, values)
 
     def keys_and_values(self) -> tuple[CachedKeys, CachedValues]:
@@ -83,20 +82,19 @@ class PagedCache:
             raise ValueError(
                 f"[mlx_paged.lm] The mask must be the cache's own or an array, but is {mask!r}."
             )
-        part = step.batch._part("mlx_paged.lm", self.layer)
-        options = {"scale": scale, "sinks": sinks}
-        sequences = self.rows.sequences
+        batch, layer, sequences = step.batch, self.layer, self.rows.sequences
         if mask is not None or _dense.is_faster(
             sequences, self.spec, step, queries, window, sinks is not None
         ):
-            if isinstance(part, EvictingStep):
-                refuse_positional("mlx_paged.lm", self.layer, window=window, mask=mask)
-                kept = part.keep_queries(self.layer, step.pack(queries), options)
-                queries = mx.depends(queries, kept)
-            return _dense.attend(sequences, self.layer, step, queries, mask, **options)
-        if self.layer in part.unwritten:
-            return part.decode(self.layer, queries, window, options)
-        return step.unpack(part.attend(self.layer, step.pack(queries), window, options))
+            if batch.evicts(layer):
+                refuse_positional("mlx_paged.lm", layer, window=window, mask=mask)
+                noted = batch.note_queries(layer, step.pack(queries), scale=scale, sinks=sinks)
+                queries = mx.depends(queries, noted)
+            return _dense.attend(sequences, layer, step, queries, mask, scale=scale, sinks=sinks)
+        if step.is_decode:
+            return batch.attend_decode(layer, queries, scale=scale, sinks=sinks, window=window)
+        packed = step.pack(queries)
+        return step.unpack(batch.attend(layer, packed, scale=scale, sinks=sinks, window=window))
 
     def held_tokens(self) -> int:
         return max(map(len, self.rows.sequences), default=0)
@@ -106,12 +104,12 @@ class PagedCache:
     @property
     def state(self) -> tuple[object, ...]:
         """mlx-lm evaluates this after each chunk of a prompt, so it gathers nothing."""
-        return *self.rows.installation.manager._pending_arrays(self.layer), _Unsaveable()
+        return *self.rows.installation.manager.pending_writes(self.layer), _Unsaveable()
 
     @property
     def nbytes(self) -> int:
         """The blocks that these sequences hold, shared or not."""
-        return sum(sequence._layer_bytes(self.layer) for sequence in self.rows.sequences)
+        return sum(sequence.layer_bytes(self.layer) for sequence in self.rows.sequences)
 
     def size(self) -> int:
         return narrowest(self.held_tokens(), self.spec.window) or 0

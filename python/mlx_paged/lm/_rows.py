@@ -33,6 +33,7 @@ class Step:
 
     def __init__(self, batch: BatchStep, counts: list[int], width: int) -> None:
         self.batch, self.counts, self.width = batch, counts, width
+        self.is_decode = width == 1 and all(counts)
         self._real: mx.array | None = None
         if min(counts) < width:
             is_real = (np.arange(width) < np.array(counts)[:, None]).ravel()
@@ -118,7 +119,7 @@ class Rows:
 
     def check_room(self, width: int) -> None:
         if not self._behind:  # else the pass has begun, and has its blocks
-            self.installation.manager._check_append(
+            self.installation.manager.check_append(
                 self.sequences, self._counts(len(self.sequences), width)
             )
 
@@ -144,7 +145,7 @@ class Rows:
         return step
 
     def max_trim(self, wanted: int) -> int | None:
-        """The tokens that trimming `wanted` removes, or None if a window is in the way."""
+        """The tokens that trimming `wanted` removes, or None if a window or a state is in the way."""
         count = max(min(wanted, *map(len, self.sequences)), 0)
         too_short = [sequence for sequence in self.sequences if count > sequence.max_trim]
         # Speculative decoding would not notice a trim that did nothing.

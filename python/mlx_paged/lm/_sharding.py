@@ -5,12 +5,12 @@ A rank that raised alone, or chose another token, would leave the others waiting
 
 import gc
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from .._kv.blocks import Growth
+from .._kv.batch import BatchStep
 from .._kv.budget import OutOfBlocksError, default_budget
 from .._kv.layer_spec import LayerSpec
 from .._kv.manager import BlockManager
@@ -67,16 +67,19 @@ class _RankManager(BlockManager):
     Python collects a dead cache at another time on each rank, and all ranks must fail together.
     """
 
-    def restore(self, length: int, contents: Sequence[tuple[mx.array, mx.array]]) -> PagedSequence:
-        return _without_garbage(super().restore, length, contents)
+    def append(self, *args: Any, **kwargs: Any) -> BatchStep:
+        return _without_garbage(super().append, *args, **kwargs)
 
-    def _affordable(self, operation: str, growths: list[list[Growth]]) -> list[int]:
-        return _without_garbage(super()._affordable, operation, growths)
+    def check_append(self, *args: Any, **kwargs: Any) -> None:
+        _without_garbage(super().check_append, *args, **kwargs)
+
+    def restore(self, *args: Any, **kwargs: Any) -> PagedSequence:
+        return _without_garbage(super().restore, *args, **kwargs)
 
 
-def _without_garbage(allocate: Callable[..., Result], *arguments: object) -> Result:
+def _without_garbage(allocate: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     try:
-        return allocate(*arguments)
+        return allocate(*args, **kwargs)
     except OutOfBlocksError:
         gc.collect()
-    return allocate(*arguments)
+    return allocate(*args, **kwargs)

@@ -6,14 +6,13 @@ position of its next token.
 """
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..._ops.pool import KVPool
-from ..blocks import BlockGroup, BlockTable, Growth
+from ..allocator import Census
+from ..blocks import BlockGroup, BlockTable, Growth, Leaving
+from ..pools import Pools, Writes
 from .policy import Layout, choose
 from .queries import QuerySpan, QuerySpans, attention_mass, between
 
@@ -24,36 +23,29 @@ class _History(NamedTuple):
     positions: mx.array | None = None
 
 
+_NO_HISTORY = _History()
+
+
 class EvictingGroup(BlockGroup):
-    def __init__(
-        self, pool_makers: dict[int, Callable[[int], KVPool]], block_size: int, layout: Layout
-    ) -> None:
-        super().__init__(pool_makers, block_size, window=None, trim_margin=0)
-        self.layout = layout
-        heads = [make(0)._arrays[0].shape[1] for make in pool_makers.values()]
+    evicts = True
+
+    def __init__(self, pools: Pools, layout: Layout) -> None:
+        super().__init__(pools)
+        self.layout, size = layout, self.block_size
+        heads = [int(spec.num_kv_heads) for spec in pools.specs.values()]
         bounds = itertools.pairwise(itertools.accumulate(heads, initial=0))
-        self._heads = dict(zip(pool_makers, itertools.starmap(slice, bounds), strict=True))
+        self._heads = dict(zip(pools.specs, itertools.starmap(slice, bounds), strict=True))
         self._all_heads = sum(heads)
-        self._dropped_from = layout.boundary // block_size
-        first = layout.first // block_size if layout.boundary > layout.first else self._dropped_from
+        self._dropped_from = layout.boundary // size
+        first = layout.first // size if layout.boundary > layout.first else self._dropped_from
         self._rewritten = range(first, self._dropped_from)
-        self._histories: defaultdict[BlockTable, _History] = defaultdict(_History)
-
-    def fork(self, table: BlockTable) -> BlockTable:
-        twin = super().fork(table)
-        self._histories[twin] = self._histories[table]
-        return twin
-
-    def drop(self, table: BlockTable) -> None:
-        super().drop(table)
-        self._histories.pop(table, None)
 
     def shortest_length(self, table: BlockTable) -> int:
         return table.start + self.layout.boundary if table.start else 0
 
-    def truncate(self, table: BlockTable, length: int) -> None:
-        super().truncate(table, length)
-        self._set_spans(table, between(self._histories[table].spans, 0, length))
+    def truncated(self, table: BlockTable, length: int) -> BlockTable:
+        spans = between(_history(table).spans, 0, length)
+        return _with_spans(super().truncated(table, length), spans)
 
     def positions(self, table: BlockTable, length: int, layer: int) -> mx.array:
         return self._positions(table, length - table.start)[self._heads[layer]].T
@@ -64,85 +56,103 @@ class EvictingGroup(BlockGroup):
         is_near = length + count - table.start > self.layout.budget - self.layout.queries
         return min(count, self.layout.queries) if is_near else 0
 
-    def add_span(self, table: BlockTable, span: QuerySpan) -> None:
+    def with_span(self, table: BlockTable, span: QuerySpan) -> BlockTable:
         """The span ends with the newest token. If it is empty, the older ones are of no use."""
         count = span.end - span.start
-        spans = (*self._histories[table].spans, span) if count else ()
+        spans = (*_history(table).spans, span) if count else ()
         # Each new query displaces at most one old span, so only the oldest `count` need clipping.
         oldest = between(spans[:count], span.end - self.layout.queries, span.end)
-        self._set_spans(table, oldest + spans[count:])
+        return _with_spans(table, oldest + spans[count:])
 
-    def due(self, growths: list[Growth]) -> list[Growth]:
+    def release_old(self, growths: list[Growth], writes: Writes) -> list[Growth]:
+        growths = list(growths)
+        for row in self._due(growths):
+            table, length, count = growths[row]
+            growths[row] = self._evict(table, length, writes), length, count
+        return growths
+
+    def _due(self, growths: list[Growth]) -> list[int]:
         """A sequence that was restored or trimmed may have no queries, and then waits a step."""
         return [
-            (table, length, count)
-            for table, length, count in growths
-            if length - table.start >= self.layout.budget
-            and (self._histories[table].spans or not self.layout.queries)
+            row
+            for row, (table, length, count) in enumerate(growths)
+            if count
+            and length - table.start >= self.layout.budget
+            and (_history(table).spans or not self.layout.queries)
         ]
 
-    def demand_while_evicting(self, growths: list[Growth]) -> int:
+    def _demand_of_release(
+        self, growths: list[Growth], census: Census, leaving: Leaving
+    ) -> tuple[int, int]:
         """A sequence needs its own copy of a shared block before it can let go of any."""
-        return self._dry_run(growths)[0]
-
-    def evict(self, table: BlockTable, length: int) -> None:
-        dropped = self._dropped(table, length)
-        if self._rewritten:
-            self._keep_best(table, length - table.start, dropped.stop * self.block_size)
-        self._release(table, dropped)
-        table.start += (dropped.stop - dropped.start) * self.block_size
-
-    def _after_leaving(self, growths: list[Growth]) -> tuple[int, defaultdict[int, int]]:
-        return self._dry_run(growths)[1:]
-
-    def _dry_run(self, growths: list[Growth]) -> tuple[int, int, defaultdict[int, int]]:
-        """The peak of blocks in use while evicting, followed by what `_after_leaving` returns."""
-        most = used = self.used
-        leaving: defaultdict[int, int] = defaultdict(int)
-        for table, length, _ in self.due(growths):
+        most = used = census.used
+        references = census.references.item
+        for table, length, _ in map(growths.__getitem__, self._due(growths)):
             for block in (table.blocks[index] for index in self._rewritten):
-                if self._references[block] - leaving[block] > 1:
+                if references(block) - leaving[block] > 1:
                     leaving[block] += 1
                     used += 1
             most = max(most, used)
             for block in table.blocks[self._dropped(table, length)]:
                 leaving[block] += 1
-                used -= self._references[block] == leaving[block]
-        return most, used, leaving
+                used -= references(block) == leaving[block]
+        return most, used
+
+    def _evict(self, table: BlockTable, length: int, writes: Writes) -> BlockTable:
+        dropped = self._dropped(table, length)
+        if self._rewritten:
+            end = dropped.stop * self.block_size
+            table = self._keep_best(table, length - table.start, end, writes)
+        self.allocator.release(table.blocks[dropped])
+        return table._replace(
+            blocks=table.blocks[: dropped.start] + table.blocks[dropped.stop :],
+            start=table.start + (dropped.stop - dropped.start) * self.block_size,
+        )
 
     def _dropped(self, table: BlockTable, length: int) -> slice:
         old_tokens = length - table.start - self.layout.recent
         return slice(self._dropped_from, old_tokens // self.block_size)
 
-    def _keep_best(self, table: BlockTable, held: int, end: int) -> None:
+    def _keep_best(self, table: BlockTable, held: int, end: int, writes: Writes) -> BlockTable:
         """Fills the chosen slots from among themselves and the others before `end`."""
-        first, history = self.layout.first, self._histories[table]
-        shared = [index for index in self._rewritten if self._references[table.blocks[index]] > 1]
-        self._copy([self._unshare(table, index) for index in shared])
+        first, spans = self.layout.first, _history(table).spans
         batch = mx.array([table.blocks.tolist()]), mx.array([held])
-        masses = [attention_mass(history.spans, i, self.pools[i], *batch) for i in self._heads]
+        masses = [attention_mass(spans, i, self.pools[i], *batch) for i in self._heads]
         choice = choose(
             mx.concatenate(masses)[:, first:end],
             self._positions(table, end)[:, first:],
             self.layout.boundary - first,
         )
+        shared = [i for i in self._rewritten if self.allocator.references[table.blocks[i]] > 1]
+        copies: dict[int, int] = {}
+        table = self._unshare(table, shared, copies)
+        self._queue_copies(copies, writes)
         slots = self.held_slots(table, table.start + end)[first:]
         # The positions are evaluated with the moves, or they would keep the scores alive.
         sources = mx.depends(slots[choice.sources], choice.positions)
         targets = mx.where(choice.is_move, slots[choice.targets], -1)
-        for layer, heads in self._heads.items():
-            self.pools[layer]._move_tokens(sources[heads], targets[heads])
-        self._histories[table] = history._replace(positions=choice.positions)
+
+        def move() -> None:
+            for layer, heads in self._heads.items():
+                self.pools[layer]._move_tokens(sources[heads], targets[heads])
+
+        writes.moves.append(move)
+        return table._replace(history=_History(spans, choice.positions))
 
     def _positions(self, table: BlockTable, count: int) -> mx.array:
         """`[KV heads of all layers, count]`: the position of the token in each slot."""
         slots = mx.arange(count)
         in_order = mx.where(slots < self.layout.boundary, slots, slots + table.start)
         positions = mx.broadcast_to(in_order, (self._all_heads, count))
-        if (chosen := self._histories[table].positions) is None:
+        if (chosen := _history(table).positions) is None:
             return positions
         before, after = positions[:, : self.layout.first], positions[:, self.layout.boundary :]
         return mx.concatenate([before, chosen, after], axis=1)
 
-    def _set_spans(self, table: BlockTable, spans: QuerySpans) -> None:
-        self._histories[table] = _History(spans, self._histories[table].positions)
+
+def _history(table: BlockTable) -> _History:
+    return table.history or _NO_HISTORY
+
+
+def _with_spans(table: BlockTable, spans: QuerySpans) -> BlockTable:
+    return BlockTable(table.blocks, table.start, _History(spans, _history(table).positions))

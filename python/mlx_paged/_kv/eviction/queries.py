@@ -14,12 +14,19 @@ _SCORE_OPTIONS = passed_on_by("eviction")
 class Call(NamedTuple):
     """One call of attention in a step. Several layers of a model may share one layer's keys."""
 
-    q: mx.array
+    q: mx.array  # `[T, H, D]`, or a decode's `[S, H, 1, D]`
     options: dict[str, Any]
 
     @classmethod
     def of(cls, q: mx.array, options: dict[str, Any]) -> "Call":
         return cls(q, {name: options[name] for name in _SCORE_OPTIONS if name in options})
+
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        return self.q.shape[1], self.q.shape[-1]
+
+    def rows(self) -> mx.array:
+        return self.q.squeeze(2) if self.q.ndim == 4 else self.q
 
 
 class QuerySpan(NamedTuple):
@@ -60,15 +67,15 @@ def attention_mass(
 
 def _queries(spans: QuerySpans, layer: int, number: int) -> mx.array:
     """The queries of a layer's `number`-th call, from the latest steps that all made that call."""
-    shape = spans[-1].calls[layer][number].q.shape[1:]
+    shape = spans[-1].calls[layer][number].row_shape
 
     def has_call(span: QuerySpan) -> bool:
         calls = span.calls.get(layer, ())
-        return number < len(calls) and calls[number].q.shape[1:] == shape
+        return number < len(calls) and calls[number].row_shape == shape
 
     latest = list(itertools.takewhile(has_call, reversed(spans)))[::-1]
     # One join and one gather cost the host less than a slice for each step.
-    arrays = [span.calls[layer][number].q for span in latest]
+    arrays = [span.calls[layer][number].rows() for span in latest]
     offsets = itertools.accumulate(map(len, arrays), initial=0)
     rows = [
         offset + span.row + index

@@ -4,10 +4,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..._base.checks import expect_array
 from ..._base.options import supported_by
-from ..batch import GroupStep
+from ..batch import GroupStep, Rows
 from ..blocks import Growth
+from ..pools import Writes
 from .group import EvictingGroup
 from .queries import Call, QuerySpan
 
@@ -15,35 +15,32 @@ _REFUSED = [name for name in supported_by("batch") if name not in supported_by("
 
 
 class EvictingStep(GroupStep):
-    def __init__(self, group: EvictingGroup, growths: list[Growth]) -> None:
-        super().__init__(group, growths)
+    def __init__(self, group: EvictingGroup, growths: list[Growth], rows: Rows, writes: Writes):
+        super().__init__(group, growths, rows, writes)
         self._calls: dict[int, list[Call]] = {}
         wanted = list(map(group.wanted_queries, growths))
         self._keeps_queries = any(wanted)
         # A long step's queries outweigh its keys and values, so the wanted ones are copied out.
-        is_long = max(self._counts) > group.layout.queries
-        rows: list[int] = []
-        for (table, length, count), kept, end in zip(
-            growths, wanted, self._offsets[1:], strict=True
-        ):
+        is_long = max(rows.counts) > group.layout.queries
+        copied: list[int] = []
+        for index, (table, length, count) in enumerate(growths):
             if count:
-                row = len(rows) if is_long else end - kept
-                group.add_span(
-                    table, QuerySpan(self._calls, row, length + count - kept, length + count)
-                )
-                rows += range(end - kept, end)
-        self._rows = mx.array(rows) if is_long and rows else None
+                kept, end = wanted[index], rows.offsets[index + 1]
+                row = len(copied) if is_long else end - kept
+                span = QuerySpan(self._calls, row, length + count - kept, length + count)
+                self.tables[index] = group.with_span(table, span)
+                copied += range(end - kept, end)
+        self._copied = mx.array(copied) if is_long and copied else None
 
     def attend(self, layer: int, q: mx.array, window: int | None, options: dict[str, Any]) -> Any:
         given = {**options, "window": window}
         refuse_positional("BatchStep.attend", layer, **{name: given.get(name) for name in _REFUSED})
         if not self._keeps_queries:
             return super().attend(layer, q, window, options)
-        call = self._call(expect_array("BatchStep.attend", "q", q), options)
-        if self._rows is not None:
-            q = mx.depends(q, call.q)  # until it is evaluated, the copy would keep all of q alive
+        call, q = self._call(q, options)
         result = super().attend(layer, q, window, options)
         self._calls.setdefault(layer, []).append(call)
+        self._record(layer)  # the queries are lost with the write, if it is never evaluated
         return result
 
     def decode(
@@ -51,21 +48,22 @@ class EvictingStep(GroupStep):
     ) -> mx.array:
         refuse_positional("BatchStep.attend", layer, window=window)
         result = super().decode(layer, q, window, options)
-        if self._keeps_queries:
-            self.keep_queries(layer, q.squeeze(2), options)
+        self.note_queries(layer, q, options)
         return result
 
-    def keep_queries(self, layer: int, q: mx.array, options: dict[str, Any]) -> list[mx.array]:
-        """For a caller that attends by other means. It should evaluate the result with its own."""
-        if not self._keeps_queries:
-            return []
-        call = self._call(q, options)
-        self._calls.setdefault(layer, []).append(call)
-        return [call.q]
+    def note_queries(self, layer: int, q: mx.array, options: dict[str, Any]) -> mx.array:
+        if self._keeps_queries:
+            call, q = self._call(q, options)
+            self._calls.setdefault(layer, []).append(call)
+        return q
 
-    def _call(self, q: mx.array, options: dict[str, Any]) -> Call:
-        # A handle of our own, since the caller may assign to theirs.
-        return Call.of(mx.array(q) if self._rows is None else q[self._rows], options)
+    def _call(self, q: mx.array, options: dict[str, Any]) -> tuple[Call, mx.array]:
+        """What is kept of the queries, and the queries to attend with."""
+        if self._copied is None:
+            # A handle of our own, since the caller may assign to theirs.
+            return Call.of(mx.array(q), options), q
+        call = Call.of(q[self._copied], options)
+        return call, mx.depends(q, call.q)  # until it is evaluated, the copy keeps all of q alive
 
 
 def refuse_positional(operation: str, layer: int, **options: Any) -> None:
