@@ -1,0 +1,1 @@
+"""Chunks of host arrays in files, by key. It knows nothing of MLX or of tokens."""
