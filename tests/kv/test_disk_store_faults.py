@@ -68,7 +68,7 @@ def test_a_file_that_cannot_be_read(stores, monkeypatch, caplog, code, stays):
     store = stores()
     fill(store, [0])
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", failing(code))
+        patch.setattr(os, "fstat", failing(code))
         assert store.get(key(0)) is None
     assert os.strerror(code) in caplog.text
     assert (key(0) in store) == stays

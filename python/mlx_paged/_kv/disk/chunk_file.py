@@ -7,7 +7,6 @@ so the header is made and read here.
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,9 +64,9 @@ def encode(key: bytes, arrays: Arrays) -> list[memoryview]:
     return [header, *data]
 
 
-def read(path: Path, key: bytes) -> Arrays:
+def read(path: str, key: bytes) -> Arrays:
     """The arrays are views of one buffer, which the file is read straight into."""
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         contents = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
         contents = contents[: file.readinto(contents.data)]
     if contents[_CHECKSUM_START:_CHECKSUM_END].tobytes() != _checksum(contents.data):

@@ -43,8 +43,9 @@ class Folder:
         if stat.S_IMODE(status.st_mode) != 0o700:
             self.path.chmod(0o700)
 
-    def chunk(self, key: bytes) -> Path:
-        return self.path / f"{key.hex()}{_CHUNK}"
+    def chunk(self, key: bytes) -> str:
+        """Not a Path, which takes longer to make than a look-up takes."""
+        return f"{self.path}/{key.hex()}{_CHUNK}"
 
     def new_draft(self, size: int) -> BinaryIO:
         """It is locked while it is open, which tells it from one that a killed writer left."""

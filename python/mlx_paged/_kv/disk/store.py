@@ -97,7 +97,7 @@ class ChunkStore:
             # Other errors, such as too many open files, say nothing against this file.
             if not isinstance(error, OSError) or error.errno in (errno.EIO, errno.EACCES):
                 with contextlib.suppress(OSError):
-                    path.unlink()
+                    os.unlink(path)
                 self._space.needs_scan = True
         return None
 

@@ -42,7 +42,7 @@ class Writer:
         try:
             if not self._folder.path.exists():
                 log.warning("%s has vanished, with its chunks.", self._folder.path)
-            if not self._folder.chunk(chunk.key).exists():
+            if not os.path.exists(self._folder.chunk(chunk.key)):
                 self._write(chunk)
         except Exception as error:
             # A full disk fails every chunk alike, and one line says enough.
@@ -79,7 +79,7 @@ class Writer:
     def _publish(self, draft: BinaryIO, chunk: Chunk) -> bool:
         path = self._folder.chunk(chunk.key)
         with self._space.locked():
-            if path.exists():  # Another process was quicker.
+            if os.path.exists(path):  # Another process was quicker.
                 return False
             os.rename(draft.name, path)
             # A touch that came before the rename found no file, and changed only the chunk.
@@ -87,7 +87,7 @@ class Writer:
             while used_at != chunk.used_at:
                 used_at = chunk.used_at
                 os.utime(path, ns=(used_at, used_at))
-            self._space.add(path.name, chunk.used_at)
+            self._space.add(os.path.basename(path), chunk.used_at)
         return True
 
     def _discard(self, draft: BinaryIO, size: int) -> None:
