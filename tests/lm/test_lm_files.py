@@ -1,13 +1,21 @@
 """Prompt caches, in mlx-lm's own files."""
 
+import errno
+import os
+import stat
+from pathlib import Path
+
 import mlx.core as mx
 import pytest
 from lm_support import alone, assert_agree, batched, feed, make_model, make_prompt, stock_alone
+from mlx.utils import tree_map
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
 
 import mlx_paged as mp
 
 PROMPT = make_prompt(37)
+# The first release saved it from `patterned_lfm2` after the tokens 1 to 5.
+RELEASED = Path(__file__).with_name("released_lfm2_cache.safetensors")
 
 
 @pytest.fixture
@@ -130,3 +138,123 @@ def test_failures_lose_nothing(install, path):
     with pytest.raises(mp.OutOfBlocksError):
         install(small, max_bytes=4096).load_prompt_cache(path)
     assert handle.load_prompt_cache(path)[0].offset == 33
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "lfm2"])
+def test_stock_goes_on_and_saves_the_metadata_that_it_read(install, path, family):
+    model, stock, other = make_model(family), make_model(family), make_model(family, seed=1)
+    handle = install(model)
+    handle.save_prompt_cache(path, prefilled(model, 20), {"note": "képt"})
+    cache, metadata = load_prompt_cache(path, return_metadata=True)
+    feed(stock, cache, PROMPT[20:33])
+    save_prompt_cache(str(path), cache, metadata)
+
+    again, metadata = handle.load_prompt_cache(path, return_metadata=True)
+    assert metadata == {"note": "képt"}
+    assert_agree(alone(model, PROMPT[33:], prompt_cache=again), stock_alone(family, 37))
+    with pytest.raises(ValueError, match="from another model"):
+        install(other).load_prompt_cache(path)
+
+
+@pytest.mark.parametrize("link", [None, Path.symlink_to, Path.hardlink_to])
+def test_saving_over_a_file_keeps_its_mode_and_links(install, tmp_path, path, link):
+    model, target = make_model(), tmp_path / "elsewhere" if link else path
+    handle = install(model)
+    target.touch(mode=0o600)
+    os.utime(target, (0, 0))
+    if link:
+        link(path, target)
+    handle.save_prompt_cache(path, prefilled(model))
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
+    assert target.stat().st_mtime > 0
+    assert path.samefile(target) and set(tmp_path.iterdir()) == {path, target}
+    assert handle.load_prompt_cache(path)[0].offset == 33
+
+
+def test_saving_through_a_link_to_no_file_makes_that_file(install, tmp_path, path):
+    model = make_model()
+    path.symlink_to("later")
+    install(model).save_prompt_cache(path, prefilled(model))
+    assert path.is_symlink() and (tmp_path / "later").is_file()
+
+
+def test_a_failed_save_leaves_the_earlier_file(install, tmp_path, path, monkeypatch):
+    def fill_the_disk(file_name, *_):
+        Path(file_name).write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left")
+
+    model = make_model()
+    path.write_bytes(b"earlier")
+    handle = install(model)
+    monkeypatch.setattr(mx, "save_safetensors", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        handle.save_prompt_cache(path, prefilled(model))
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+def patterned_lfm2():
+    """Its weights are the same on every machine."""
+    model = make_model("lfm2")
+    model.update(
+        tree_map(
+            lambda w: (mx.arange(w.size) * 7 % 31 - 15).reshape(w.shape) / 64, model.parameters()
+        )
+    )
+    return model
+
+
+def changed_bits(data, step):
+    number = int.from_bytes(data, "little")
+    return (
+        (number ^ 1 << bit).to_bytes(len(data), "little") for bit in range(0, 8 * len(data), step)
+    )
+
+
+def test_a_changed_bit_in_any_byte_is_refused(install, path):
+    model = make_model("lfm2")
+    handle = install(model)
+    handle.save_prompt_cache(path, prefilled(model, 3), {"note": "kept"})
+    for damaged in changed_bits(path.read_bytes(), step=3):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="is damaged"):
+            handle.load_prompt_cache(path)
+
+
+def test_a_file_of_the_first_release_opens_whole(install):
+    model, other = patterned_lfm2(), make_model("lfm2")
+    expected = feed(model, make_prompt_cache(model), [1, 2, 3, 4, 5, 6])[-1:]
+    cache, metadata = install(model).load_prompt_cache(RELEASED, return_metadata=True)
+    assert metadata == {"note": "kept"}
+    assert_agree(feed(model, cache, [6]), expected)
+    with pytest.raises(ValueError, match="from another model"):
+        install(other).load_prompt_cache(RELEASED)
+
+
+def test_a_file_of_the_first_release_that_stock_has_extended(install, path):
+    model = patterned_lfm2()
+    cache, metadata = load_prompt_cache(str(RELEASED), return_metadata=True)
+    feed(model, cache, [6])
+    save_prompt_cache(str(path), cache, metadata)
+    expected = feed(model, cache, [7])
+    handle = install(model)
+    cache = handle.load_prompt_cache(path)
+    assert_agree(feed(model, cache, [7]), expected)
+    handle.save_prompt_cache(path, cache, metadata)
+    assert handle.load_prompt_cache(path)[1].offset == 7
+
+
+def test_no_changed_bit_in_a_file_of_the_first_release_changes_a_result(install, path):
+    """Its checksum does not cover the header, where a change to a note does no harm."""
+    model, whole = patterned_lfm2(), RELEASED.read_bytes()
+    handle = install(model)
+    expected = feed(model, handle.load_prompt_cache(RELEASED), [6])
+    data_start = 8 + int.from_bytes(whole[:8], "little")
+    # The lowest bit turns one digit into another.
+    for damaged in changed_bits(whole, step=8):
+        path.write_bytes(damaged)
+        try:
+            cache = handle.load_prompt_cache(path)
+        except ValueError:
+            continue
+        assert damaged[data_start:] == whole[data_start:]
+        assert (feed(model, cache, [6]) == expected).all()

@@ -2,23 +2,24 @@
 
 import hashlib
 import os
+import shutil
+import stat
 import tempfile
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
+from . import _checksums
 from ._cache import PagedCache, paged_leaves
 from ._rows import Installation, Rows
 from ._trees import leaves, map_leaves
 
-# Entries of a file's free-form metadata. Files without them load too.
-_MODEL, _CHECKSUM = "mlx_paged_model", "mlx_paged_crc32"
+# An entry of a file's free-form metadata. Files without it load too.
+_MODEL = "mlx_paged_model"
 
 
 def fingerprint(model: Any) -> str:
@@ -90,7 +91,8 @@ def from_stock(
 def _describe(cache: Any) -> str:
     window = f" of {cache.max_size} tokens" if hasattr(cache, "max_size") else ""
     kept = f" that keeps {cache.keep}" if getattr(cache, "keep", 0) else ""
-    return f"{type(cache).__name__}{window}{kept}"
+    arrays = f" of {len(cache.cache)} arrays" if isinstance(cache, stock.ArraysCache) else ""
+    return f"{type(cache).__name__}{window}{kept}{arrays}"
 
 
 def _contents(cache: Any) -> tuple[mx.array, mx.array]:
@@ -102,16 +104,6 @@ def _contents(cache: Any) -> tuple[mx.array, mx.array]:
         return mx.swapaxes(rows[0, :, : cache.offset], 0, 1)
 
     return in_order(cache.keys), in_order(cache.values)
-
-
-def _checksum(caches: Sequence[Any]) -> str:
-    crc = 0
-    for value in dict(tree_flatten([cache.state for cache in caches])).values():
-        if not isinstance(value, mx.array):
-            crc = zlib.crc32(repr(value).encode(), crc)
-        elif value.size:
-            crc = zlib.crc32(np.asarray(mx.contiguous(value).reshape(-1).view(mx.uint8)).data, crc)
-    return f"{crc:08x}"
 
 
 def save(
@@ -126,13 +118,33 @@ def save(
         write(file_name, cache, metadata)
         return
     dense = map_leaves(cache, lambda _, c: to_stock(c) if isinstance(c, PagedCache) else c)
-    marks = {_MODEL: paged[0].rows.installation.fingerprint(), _CHECKSUM: _checksum(dense)}
-    path = _with_suffix(file_name)
+    marks = {_MODEL: paged[0].rows.installation.fingerprint(), **_checksums.ROOM}
+    metadata = {**(metadata or {}), **marks}
+    metadata.pop(_checksums.VALUES_ONLY, None)
+    path = _with_suffix(file_name).resolve()
     # Written aside first, so that a failure leaves an earlier file whole.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        draft = Path(folder, path.name)
-        write(str(draft), dense, {**(metadata or {}), **marks})
-        draft.replace(path)
+        draft = Path(folder, "draft.safetensors")
+        write(str(draft), dense, metadata)
+        _checksums.add(draft)
+        _save_over(draft, path)
+
+
+def _save_over(draft: Path, path: Path) -> None:
+    """Changes only the contents of a file that exists, as writing to it would."""
+    if path.exists():
+        old, new = path.stat(), draft.stat()
+        if (
+            not stat.S_ISREG(old.st_mode)
+            or not os.access(path, os.W_OK)
+            or (old.st_nlink, old.st_uid, old.st_gid) != (1, new.st_uid, new.st_gid)
+        ):
+            # A rename would part it from its other names or its owner, or defeat its protection.
+            shutil.copyfile(draft, path)
+            return
+        shutil.copystat(path, draft)
+        draft.touch()
+    draft.replace(path)
 
 
 def load(
@@ -144,20 +156,35 @@ def load(
         raise FileNotFoundError(f"[load_prompt_cache] There is no file {os.fspath(file_name)}.")
     damaged = f"[load_prompt_cache] {path} is damaged, or is no prompt cache"
     try:
+        _checksums.check(path)
         caches, metadata = stock.load_prompt_cache(str(path), return_metadata=True)
         metadata = dict(metadata)
-        checksum = _checksum(caches)
-    except MemoryError:
+        mx.eval([cache.state for cache in caches])
+        _expect_well_formed(caches)
+        if _checksums.VALUES_ONLY in metadata:
+            _checksums.check_values(caches, metadata.pop(_checksums.VALUES_ONLY))
+    except (MemoryError, PermissionError):
         raise
     except Exception as error:  # mlx-lm checks nothing, so a bad file can raise anything
         raise ValueError(f"{damaged}: {type(error).__name__}: {error}") from error
-    if metadata.pop(_CHECKSUM, checksum) != checksum:
-        raise ValueError(f"{damaged}: its contents do not match their checksum.")
     if _MODEL in metadata and metadata.pop(_MODEL) != installation.fingerprint():
         raise ValueError(
             f"[load_prompt_cache] {path} is from another model: the weights or an adapter differ."
         )
     return caches, metadata
+
+
+def _expect_well_formed(caches: list[Any]) -> None:
+    """mlx-lm builds states from the names in the header, and fills any gap in them with a dict."""
+    for number, cache in enumerate(leaves(caches)):
+        if isinstance(cache, stock.ArraysCache) and not (
+            isinstance(cache.cache, list)
+            and all(
+                part is None or (isinstance(part, mx.array) and part.size)
+                for part in (*cache.cache, cache.left_padding, cache.lengths)
+            )
+        ):
+            raise ValueError(f"the state of layer {number} is not a list of arrays")
 
 
 def _with_suffix(file_name: str | os.PathLike[str]) -> Path:
