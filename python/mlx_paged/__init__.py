@@ -10,6 +10,7 @@ from ._kv.budget import OutOfBlocksError
 from ._kv.eviction import Eviction
 from ._kv.layer_spec import LayerSpec
 from ._kv.manager import BlockManager
+from ._kv.prefixes import PrefixCache, PrefixMatch
 from ._kv.sequence import PagedSequence
 from ._kv.states import StateSpec
 from ._ops.attention import (
@@ -37,6 +38,8 @@ __all__ = [
     "LayerSpec",
     "OutOfBlocksError",
     "PagedSequence",
+    "PrefixCache",
+    "PrefixMatch",
     "StateSpec",
     "calc_reduced_attn_scores",
     "context_parallel_attention",

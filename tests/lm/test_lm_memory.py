@@ -8,12 +8,19 @@ import mlx.core as mx
 import pytest
 from lm_support import alone, assert_agree, feed, make_model, make_prompt, stock_alone, stream
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, LRUPromptCache, make_prompt_cache
 
 import mlx_paged as mp
 from mlx_paged import lm
+from mlx_paged.lm._trees import leaves
 
 TOKEN_BYTES = 2 * 2 * 8 * 4  # of one layer
+
+
+def stock_state_bytes(model):
+    cache = make_prompt_cache(model)
+    feed(model, cache, [1, 2, 3])
+    return sum(leaf.nbytes for leaf in leaves(cache) if isinstance(leaf, ArraysCache))
 
 
 def test_ragged_batch(fast_backend, install, calls):
@@ -45,11 +52,12 @@ def test_a_window_bounds_its_layer(fast_backend, install):
 def test_out_of_blocks_leaves_every_layer_as_it_was(fast_backend, install, family):
     model, prompt = make_model(family), make_prompt(14)
     expected = feed(model, make_prompt_cache(model), prompt)
-    handle = install(model, max_bytes=2 * 16 * TOKEN_BYTES)
+    max_bytes = 2 * 16 * TOKEN_BYTES + stock_state_bytes(model)
+    handle = install(model, max_bytes=max_bytes)
     cache = make_prompt_cache(model)
     feed(model, cache, prompt[:10])
     before = handle.used_bytes, handle.reserved_bytes
-    with pytest.raises(mp.OutOfBlocksError, match="max_bytes is 4,096"):
+    with pytest.raises(mp.OutOfBlocksError, match=f"max_bytes is {max_bytes:,}"):
         feed(model, cache, make_prompt(40))
     assert (handle.used_bytes, handle.reserved_bytes) == before
     assert_agree(feed(model, cache, prompt[10:]), expected[10:])

@@ -163,6 +163,5 @@ class Stepper:
     @property
     def busy_blocks(self):
         """Those that are neither free nor idle."""
-        engine = self._scheduler.engine
-        usage = engine.manager._usage(engine.idle.sequences)
+        usage = self._scheduler.engine.manager.usage
         return usage.blocks - usage.idle_blocks

@@ -22,7 +22,7 @@ def test_soak(serve, hold, alone, monkeypatch, caplog, family, count):
 
     def sampling_step():
         step()
-        pools = [pool for group in engine.manager._groups for pool in group.pools.values()]
+        pools = [pool for group in engine.manager._ledger.groups for pool in group.pools.values()]
         samples.append((sum(pool.nbytes for pool in pools), len(client.scheduler.waiting)))
 
     monkeypatch.setattr(engine, "step", sampling_step)

@@ -203,6 +203,13 @@ class Ledger:
         self.put(target, holding._replace(arrays=None, owner=None))
 
     @_locked
+    def share_blocks(self, source: Key, target: Key, index: int, count: int) -> None:
+        """`target` gets the first blocks of one group. It is of no use until `allocate`."""
+        tables = [BlockTable()] * len(self.groups)
+        tables[index] = BlockTable(self.holdings[source].tables[index].blocks[:count])
+        self.put(target, Holding(count * self.groups[index].block_size, tuple(tables)))
+
+    @_locked
     def amend(self, /, key: Key, **changes: Any) -> None:
         self.put(key, self.holdings[key]._replace(**changes))
 

@@ -32,10 +32,18 @@ class StateSpec:
 class Bundle:
     """Arrays that sequences share, counted once. Without arrays it stands for states of zeros."""
 
-    __slots__ = ("arrays", "is_compact", "nbytes")
+    __slots__ = ("arrays", "is_compact", "names", "nbytes")
 
-    def __init__(self, nbytes: int, arrays: Iterable[mx.array] = (), is_compact: bool = False):
+    def __init__(
+        self,
+        nbytes: int,
+        arrays: Iterable[mx.array] = (),
+        *,
+        names: Sequence[str] = (),
+        is_compact: bool = False,
+    ) -> None:
         self.nbytes, self.arrays, self.is_compact = nbytes, handles(arrays), is_compact
+        self.names = names  # of a caller's own arrays
 
     def compact(self) -> None:
         """Gives each array a buffer of its own, so that MLX holds `nbytes` and no more."""

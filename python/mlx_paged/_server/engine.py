@@ -2,33 +2,43 @@
 
 A `BatchGenerator` cannot go on after it runs out of blocks in a prompt. So a job starts only if
 the blocks in use, with all that the running jobs may still add, fit the budget. Idle prefixes
-live in what is left, and make way before each step.
+live in what is left, and give way when a step needs their room.
 """
 
 import argparse
 import copy
-import functools
 import gc
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
+from mlx_lm.models import cache as stock
 
 from .. import lm
+from .._kv.prefixes import PrefixCache
+from .._kv.tokens import Tokens, common_length
+from ..lm import _prefixes
 from .jobs import Job
-from .prefixes import Cache, IdlePrefixes, Match, Source, common_length, longest_match
 
 _BLOCK_SIZE = 16
 
-# Without --prompt-cache-size. The first only bounds the search. The second is mlx-lm's, for caches
-# with parts that the budget does not cover.
-_MOST_IDLE, _MOST_IDLE_UNPAGED = 1024, 10
+# Without --prompt-cache-size. It bounds the host's memory, and the time to choose one that goes.
+_MOST_IDLE = 1024
+
+Cache = list[Any]
+
+
+class Match(NamedTuple):
+    """A cache that holds so many of a job's first tokens."""
+
+    length: int = 0
+    cache: Cache | None = None
 
 
 class Engine:
-    def __init__(self, model: Any, has_draft: bool, options: argparse.Namespace) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: Any, draft_model: Any, options: argparse.Namespace) -> None:
+        self._model, self.draft_model, self._options = model, draft_model, options
         self.vocabulary: int = model(mx.zeros((1, 1), mx.int32)).shape[-1]  # never evaluated
         self.handle = lm.install(
             model,
@@ -37,10 +47,8 @@ class Engine:
             max_bytes=options.kv_cache_bytes,
         )
         self.manager = self.handle.manager
-        most_idle = options.prompt_cache_size
-        if most_idle is None:
-            most_idle = _MOST_IDLE_UNPAGED if has_draft or self.handle.stock_layers else _MOST_IDLE
-        self.idle = IdlePrefixes(most_idle)
+        most_idle = _MOST_IDLE if options.prompt_cache_size is None else options.prompt_cache_size
+        self.idle = PrefixCache(self.manager, max_prefixes=most_idle)
         # A cache that cannot be trimmed at will is kept at the places where prompts tend to part.
         self._keeps_segments = bool(self.handle.stock_layers) or any(
             layer.window for layer in self.manager.layers
@@ -65,11 +73,11 @@ class Engine:
             )
 
     def admit(self, job: Job) -> Match | None:
-        """Makes room for the job and returns its cached prefix, or None if it must wait."""
+        """Returns the job's cached prefix, or None if it must wait."""
         if self.running and not self._may_join(job):
             return None
         wanted = job.first_tokens(job.most_reusable)
-        match = longest_match(wanted, itertools.chain(self._running_sources(), self.idle))
+        match = self._longest_match(wanted)
         for other in self.running.values():
             if other.length < other.prompt_length:
                 shared = common_length(wanted, other.first_tokens(other.prompt_length))
@@ -82,9 +90,6 @@ class Engine:
                 return None
             # Behind a window, a prefix can take more room than starting afresh, which fits.
             match = Match()
-        self.idle.touch(match.source)
-        match = match._replace(source=None)  # or evicting it would free nothing
-        self._make_room(self._growth(job, match.length))
         if not job.was_in_failed_batch:
             self._requests += 1
             self._hits += match.length > 0
@@ -93,8 +98,9 @@ class Engine:
 
     def start(self, job: Job, match: Match) -> None:
         """Adds an admitted job to the batch."""
-        ends = [end for end in job.segment_ends if self._keeps_segments and end > match.length]
-        bounds = itertools.pairwise([match.length, *ends, len(job.tokens)])
+        ends = set(self.idle.suggest_checkpoints(job.tokens, match.length))
+        ends |= {end for end in job.segment_ends if self._keeps_segments and end > match.length}
+        bounds = itertools.pairwise([match.length, *sorted(ends), len(job.tokens)])
         (uid,) = self._batch.insert_segments(
             segments=[[job.tokens[start:end] for start, end in bounds]],
             max_tokens=[job.final_length - len(job.tokens)],
@@ -110,7 +116,7 @@ class Engine:
         """A token for each job that is decoding, and a chunk of the prompts that are being read."""
         for uid in [uid for uid, job in self.running.items() if job.is_cancelled]:
             self._retire(uid)
-        self._make_room()
+        self._limit_idle_bytes()
         read, generated = self._batch.next()
         for response in generated:
             job = self.running[response.uid]
@@ -122,13 +128,17 @@ class Engine:
             job.length = job.reused + response.progress[0]
             job.replies.put(response.progress)
             if self._keeps_segments and response.end_of_segment and not response.end_of_prompt:
-                self.idle.add(job.tokens[: job.length], self._fork(response.uid))
+                self.keep(job.tokens[: job.length], self._fork(response.uid))
         if any(response.end_of_prompt for response in read):
             self._sort_rows()
 
+    def keep(self, tokens: list[int], cache: Cache) -> None:
+        """Makes the cache of exactly these tokens an idle prefix."""
+        _prefixes.insert(self.idle, self.manager, tokens, cache)
+
     def rest(self) -> None:
         """With nothing to do, gives back the memory of pools that are mostly free."""
-        self._make_room()
+        self._limit_idle_bytes()
         if self.manager.reserved_bytes > 2 * self.manager.used_bytes:
             self.manager.shrink()
 
@@ -147,7 +157,7 @@ class Engine:
         self.handle.uninstall()
 
     def describe(self) -> str:
-        usage, manager = self.manager._usage(self.idle.sequences), self.manager
+        usage, manager = self.manager.usage, self.manager
         return (
             f"{usage.blocks} blocks in use ({manager.used_bytes / 1e6:.1f} of "
             f"{manager.max_bytes / 1e6:.1f} MB), {usage.idle_blocks} of them idle; prefix hits "
@@ -174,27 +184,43 @@ class Engine:
     def _growth(self, job: Job, length: int) -> int:
         drafted = 0 if job.is_batchable else job.args.num_draft_tokens
         longest_step = max(self._options.prefill_step_size, drafted + 1)
-        return self.manager._most_growth(length, job.final_length, longest_step)
+        return self.manager.max_growth(length, job.final_length, longest_step)
 
     def _promised(self) -> int:
-        return sum(self._growth(job, job.length) for job in self.running.values())
+        """A job that has had a step holds its states already."""
+        return sum(
+            self._growth(job, job.length) - (job.length > job.reused) * self.manager.state_bytes
+            for job in self.running.values()
+        )
 
     def _could_hold(self, growth: int) -> bool:
         """With every idle prefix gone. None is evicted for a job that would wait all the same."""
         excess = self.manager.used_bytes + self._promised() + growth - self.manager.max_bytes
-        return excess <= 0 or excess <= self.manager._usage(self.idle.sequences).idle_bytes
+        return excess <= 0 or excess <= self.manager.usage.idle_bytes
 
-    def _make_room(self, growth: int = 0) -> None:
-        room = self.manager.max_bytes - self._promised() - growth
-        self.idle.evict_while(lambda: self.manager.used_bytes > room)
-        if (most := self._options.prompt_cache_bytes) is not None:
-            self.idle.evict_while(lambda: self.manager.used_bytes + self.idle.unpaged_bytes > most)
+    def _limit_idle_bytes(self) -> None:
+        most = self._options.prompt_cache_bytes
+        while most is not None and self.manager.used_bytes > most and self.idle.evict():
+            pass
 
-    def _running_sources(self) -> list[Source]:
-        return [
-            Source(job.first_tokens(job.length), functools.partial(self._fork, uid))
+    def _longest_match(self, tokens: Tokens) -> Match:
+        """From a running job, or else from an idle prefix."""
+        cache = stock.make_prompt_cache(self._model)
+        if self.draft_model is not None:
+            cache += stock.make_prompt_cache(self.draft_model)
+        idle_length = _prefixes.restore(self.idle, tokens, cache)
+        shared = {
+            uid: common_length(tokens, job.first_tokens(job.length))
             for uid, job in self.running.items()
-        ]
+        }
+        for uid, length in sorted(shared.items(), key=lambda pair: -pair[1]):
+            excess = self.running[uid].length - length
+            # A recurrent state cannot go back, nor a window past the blocks that it has freed.
+            if length >= max(idle_length, 1) and not (excess and self.manager.states):
+                fork = self._fork(uid)
+                if excess == 0 or stock.trim_prompt_cache(fork, excess) == excess:
+                    return Match(length, fork)
+        return Match(idle_length, cache) if idle_length else Match()
 
     def _fork(self, uid: int) -> Cache:
         cache, _ = self._batch.extract_cache([uid])[uid]
@@ -206,7 +232,7 @@ class Engine:
         job, self._refused = self.running.pop(uid), None
         # Even a cancelled job's is worth keeping: its client is likely to send the prompt again.
         if job.length:
-            self.idle.add(job.tokens[: job.length], cache or self._fork(uid))
+            self.keep(job.tokens[: job.length], cache or self._fork(uid))
         self._batch.remove([uid])
 
     def _sort_rows(self) -> None:

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm import server
 
-from .prefixes import Tokens, as_tokens
+from .._kv.tokens import Tokens
 
 
 class RequestError(Exception):
@@ -72,11 +72,11 @@ class Job:
             prompt=prompt,
         )
         self.tokens = list(vision.cache_key if vision else prompt)
-        self._prompt = as_tokens(self.tokens)
+        self._prompt = np.array(self.tokens, np.int64)
 
     def first_tokens(self, count: int) -> Tokens:
         """Each admission compares these, so the prompt is converted only once."""
-        reply = as_tokens(self.tokens[self.prompt_length : count])
+        reply = np.array(self.tokens[self.prompt_length : count], np.int64)
         return np.concatenate([self._prompt[:count], reply])
 
     @property

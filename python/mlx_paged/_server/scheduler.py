@@ -153,8 +153,7 @@ class Scheduler(server.ResponseGenerator):  # type: ignore[misc]
         if job.is_batchable:
             self.engine.start(job, match)
             return True
-        has_draft = self.model_provider.draft_model is not None
-        self.prompt_cache: Any = Unbatched(job, match, self.engine.idle, has_draft)
+        self.prompt_cache: Any = Unbatched(job, match, self.engine)
         stream = mx.default_stream(mx.default_device())
         self._serve_single((self.prompt_cache, job.request, job.args), stream)
         failure = self.prompt_cache.failure
@@ -191,11 +190,11 @@ class Scheduler(server.ResponseGenerator):  # type: ignore[misc]
         self._unload()
         try:
             model, _ = provider.load(wanted.model, wanted.adapter, wanted.draft)
-            self.engine = Engine(model, provider.draft_model is not None, self.cli_args)
+            self.engine = Engine(model, provider.draft_model, self.cli_args)
         except Exception as error:  # the hub, the file readers and the tokenizers have their own
             raise ValueError(f"Cannot load the model {key[0]}: {error}") from None
         if layers := self.engine.handle.stock_layers:
-            log.warning("%d layers keep mlx-lm's caches, outside the budget.", len(layers))
+            log.warning("%d layers keep mlx-lm's caches.", len(layers))
         return self.engine
 
     def _unload(self) -> None:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..lm._trees import leaves
+from .engine import Cache, Engine, Match
 from .jobs import Job
-from .prefixes import Cache, IdlePrefixes, Match
 
 
 class _CancelledError(Exception):
@@ -14,8 +14,8 @@ class _CancelledError(Exception):
 class Unbatched:
     """Stands for both the reply queue and the prompt cache in mlx-lm's `_serve_single`."""
 
-    def __init__(self, job: Job, match: Match, idle: IdlePrefixes, has_draft: bool) -> None:
-        self._job, self._match, self._idle, self._has_draft = job, match, idle, has_draft
+    def __init__(self, job: Job, match: Match, engine: Engine) -> None:
+        self._job, self._match, self._engine = job, match, engine
         self.failure: str | None = None
 
     def put(self, reply: Any) -> None:
@@ -32,7 +32,7 @@ class Unbatched:
         return self._match.cache, tokens[self._match.length :]
 
     def insert_cache(self, model: object, tokens: list[int], cache: Cache) -> None:
-        if self._has_draft:
+        if self._engine.draft_model is not None:
             # Speculation leaves each model's cache a few tokens before or past the reply's end.
             layers = list(leaves(cache))
             if not all(layer.is_trimmable() for layer in layers):
@@ -40,4 +40,4 @@ class Unbatched:
             tokens = tokens[: min(layer.offset for layer in layers)]
             for layer, excess in [(layer, layer.offset - len(tokens)) for layer in layers]:
                 layer.trim(excess)
-        self._idle.add(tokens, cache)
+        self._engine.keep(tokens, cache)

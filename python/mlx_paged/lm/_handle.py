@@ -17,6 +17,7 @@ from .._kv.layer_spec import LayerSpec
 from .._kv.manager import BlockManager
 from . import _files, _hooks, _sharding
 from ._cache import paged_leaves
+from ._namespace import model_namespace
 from ._rows import Installation
 from ._survey import Survey, survey
 from ._trees import leaves
@@ -44,7 +45,7 @@ def install(
         model: From ``mlx_lm.load``, in the type that it will run in.
         kv_cache_dtype: ``"auto"`` for the model's type, ``"int8"`` or ``"fp8"``.
         block_size: Tokens per block.
-        max_bytes: The most that the paged layers may hold together. Past it,
+        max_bytes: The most that the paged layers and recurrent states may hold together. Past it,
             :class:`OutOfBlocksError` is raised. Default: as for :class:`BlockManager`.
         eviction: Holds each sequence to a budget of tokens. Default: all tokens stay.
     """
@@ -72,6 +73,7 @@ def install(
     _hooks.attach(model)
     try:
         found = survey(model, blank)
+        options["states"] = found.states
         manager = _sharding.make_manager(model, list(found.specs.values()), options)
         handle = Handle(model, blank, found, manager)
     finally:
@@ -117,13 +119,21 @@ class Handle:
 
     @property
     def used_bytes(self) -> int:
-        """The blocks in use, a shared one counted once."""
+        """The blocks and recurrent states in use, a shared one counted once."""
         return self.manager.used_bytes
 
     @property
     def reserved_bytes(self) -> int:
-        """What the pools hold."""
+        """What the pools hold, and the recurrent states."""
         return self.manager.reserved_bytes
+
+    @property
+    def namespace(self) -> str:
+        """For a :class:`PrefixCache`. It changes with any weight, setting or adapter of the model.
+
+        Each use reads all the weights, so keep the result.
+        """
+        return model_namespace(_alive(self._model))
 
     @property
     def paged_layers(self) -> list[int]:
@@ -204,6 +214,10 @@ class Handle:
 
 
 def _fingerprint(model: "weakref.ref[Any]") -> str:
+    return _files.fingerprint(_alive(model))
+
+
+def _alive(model: "weakref.ref[Any]") -> Any:
     if (alive := model()) is None:
-        raise RuntimeError("[mlx_paged.lm] The cache's model no longer exists.")
-    return _files.fingerprint(alive)
+        raise RuntimeError("[mlx_paged.lm] The model no longer exists.")
+    return alive

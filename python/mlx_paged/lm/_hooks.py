@@ -13,6 +13,7 @@ import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, maybe_quantize_kv_cache
 from mlx_lm.models import base, cache
 
+from .._kv.states import compact_copy
 from . import _files
 from ._cache import PagedCache, paged_leaves
 from ._stand_ins import CachedKeys, CachedValues
@@ -27,6 +28,7 @@ stock = types.SimpleNamespace(
     maybe_quantize_kv_cache=maybe_quantize_kv_cache,
 )
 _stock_insert = BatchGenerator.insert_segments
+_stock_extract = cache.ArraysCache.extract
 
 
 def handle_of(model: Any) -> Any:
@@ -92,6 +94,15 @@ def _insert(
     return _stock_insert(self, segments, max_tokens, caches, *args, **kwargs)
 
 
+@functools.wraps(_stock_extract)
+def _extract(self: Any, idx: int) -> Any:
+    """A sequence's states count once, but mlx-lm's slices would keep the whole batch alive."""
+    result = _stock_extract(self, idx)
+    result.cache = list(map(compact_copy, result.cache))
+    mx.async_eval(result.cache)  # type: ignore[no-untyped-call]
+    return result
+
+
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "make_prompt_cache": _make_prompt_cache,
@@ -103,12 +114,12 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 
 def attach(model: Any) -> None:
     _rebind(model, vars(stock), _REPLACEMENTS)
-    BatchGenerator.insert_segments = _insert
+    BatchGenerator.insert_segments, cache.ArraysCache.extract = _insert, _extract
 
 
 def detach(model: Any) -> None:
     _rebind(model, _REPLACEMENTS, vars(stock))
-    BatchGenerator.insert_segments = _stock_insert
+    BatchGenerator.insert_segments, cache.ArraysCache.extract = _stock_insert, _stock_extract
 
 
 def _rebind(model: Any, old: dict[str, Any], new: dict[str, Any]) -> None:

@@ -145,7 +145,7 @@ class Rows:
         return step
 
     def max_trim(self, wanted: int) -> int | None:
-        """The tokens that trimming `wanted` removes, or None if a window or a state is in the way."""
+        """The tokens that trimming `wanted` removes, or None if a window or state forbids it."""
         count = max(min(wanted, *map(len, self.sequences)), 0)
         too_short = [sequence for sequence in self.sequences if count > sequence.max_trim]
         # Speculative decoding would not notice a trim that did nothing.

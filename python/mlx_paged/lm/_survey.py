@@ -9,6 +9,7 @@ from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 from .._base.errors import detail_of
 from .._kv.batch import narrowest
 from .._kv.layer_spec import LayerSpec
+from .._kv.states import StateSpec
 from .._ops.pool import KVPool
 from ._stand_ins import CachedKeys, CachedValues, CausalMask
 from ._trees import leaves, map_leaves
@@ -18,10 +19,11 @@ _TRACED_STEPS = ((0, 3), (3, 1), (2**16, 2), (2**16 + 2, 1))
 
 
 class Survey(NamedTuple):
-    """Both are keyed by a cache's number among the leaves."""
+    """The first two are keyed by a cache's number among the leaves."""
 
     specs: dict[int, LayerSpec]
     reasons: dict[int, str]
+    states: list[StateSpec]  # of one sequence, as mlx-lm holds them: with a batch axis of 1
 
 
 class _UnservableError(Exception):
@@ -40,7 +42,7 @@ def survey(model: Any, stock_caches: list[Any]) -> Survey:
         touched: list[_Spy] = []
         spies = {number: _Spy(window, touched) for number, window in windows.items()}
         try:
-            _trace(model, stock_caches, spies)
+            caches = _trace(model, stock_caches, spies)
         except Exception as error:  # whatever a model raises on a stand-in, it wanted an array
             culprit = touched[-1] if touched else next(iter(spies.values()))
             # Layers with the same window share a mask, which fits only one sort of cache.
@@ -49,8 +51,14 @@ def survey(model: Any, stock_caches: list[Any]) -> Survey:
                     reasons[number] = _describe(error)
                     del windows[number]
         else:
-            return Survey({number: spy.spec for number, spy in spies.items()}, reasons)
-    return Survey({}, reasons)
+            specs = {number: spy.spec for number, spy in spies.items()}
+            return Survey(specs, reasons, _states(caches))
+    return Survey({}, reasons, [])
+
+
+def _states(caches: list[Any]) -> list[StateSpec]:
+    arrays = (a for cache in leaves(caches) if isinstance(cache, ArraysCache) for a in cache.cache)
+    return [StateSpec(array.shape, array.dtype) for array in arrays if isinstance(array, mx.array)]
 
 
 def _reason_against(cache: Any) -> str | None:
@@ -70,7 +78,7 @@ def _describe(error: Exception) -> str:
     return f"the model computes with the cache's contents itself ({type(error).__name__}: {detail})"
 
 
-def _trace(model: Any, stock_caches: list[Any], spies: dict[int, "_Spy"]) -> None:
+def _trace(model: Any, stock_caches: list[Any], spies: dict[int, "_Spy"]) -> list[Any]:
     caches = map_leaves(stock_caches, lambda n, cache: spies.get(n) or copy.deepcopy(cache))
     for offset, count in _TRACED_STEPS:
         for spy in spies.values():
@@ -78,6 +86,7 @@ def _trace(model: Any, stock_caches: list[Any], spies: dict[int, "_Spy"]) -> Non
         model(mx.zeros((1, count), mx.int32), cache=caches)
         for spy in spies.values():
             spy.finish()
+    return caches
 
 
 class _Spy:

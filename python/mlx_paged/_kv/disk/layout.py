@@ -1,0 +1,77 @@
+"""How the caches of one manager are cut into records."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..ledger import Key, Ledger
+from ..manager import BlockManager
+from ..tokens import Tokens
+from .checkpoint import Header
+from .chunk_file import FORMAT, Arrays
+from .index import Chain, cut
+
+# A record holds at most about this much, which bounds the memory of a read or a write.
+MAX_RECORD_BYTES = 16 * 2**20
+
+# Files go whole when the disk's budget is full, so even a small model's are kept short.
+_MAX_RECORD_TOKENS = 256
+
+
+class Span(NamedTuple):
+    """A record with some tokens of every layer of a group."""
+
+    key: bytes
+    group: int
+    tokens: range
+
+
+class Layout:
+    def __init__(self, manager: BlockManager, namespace: str) -> None:
+        self._ledger: Ledger = manager._ledger
+        groups = self._ledger.groups
+        self.full = next((i for i, group in enumerate(groups) if group.window is None), None)
+        self.windows = [i for i, group in enumerate(groups) if group.window is not None]
+        self.record_tokens = [_record_tokens(g.block_bytes // g.block_size) for g in groups]
+        # The block size is not among these: records hold tokens, and know nothing of blocks.
+        description = FORMAT, namespace, manager.kv_cache_dtype, manager.layers, manager.states
+        self._digest = hashlib.sha256(ascii(description).encode()).digest()
+
+    def chain(self, tokens: Tokens) -> Chain:
+        return Chain(tokens, [self._digest])
+
+    def window_spans(self, header: Header) -> Iterator[Span]:
+        for group in self.windows:
+            for tokens in cut(
+                range(header.starts[group], header.length), self.record_tokens[group]
+            ):
+                yield Span(header.window_key(group, tokens), group, tokens)
+
+    def part_keys(self, header: Header) -> list[bytes]:
+        return [span.key for span in self.window_spans(header)] + header.array_keys()
+
+    def read(self, key: Key, span: Span) -> Arrays:
+        """Copies a record out of the pools."""
+        return {
+            f"{layer}.{index}": plane
+            for layer in self._ledger.groups[span.group].layer_bytes
+            for index, plane in enumerate(
+                self._ledger.read_stored(key, span.group, layer, span.tokens)
+            )
+        }
+
+    def write(self, key: Key, span: Span, record: Arrays, wanted: range) -> None:
+        """Copies those of a record's tokens that are wanted into the pools."""
+        tokens = range(max(span.tokens.start, wanted.start), min(span.tokens.stop, wanted.stop))
+        part = slice(tokens.start - span.tokens.start, tokens.stop - span.tokens.start)
+        layers = self._ledger.groups[span.group].layer_bytes
+        for layer in layers if tokens else ():
+            names = (f"{layer}.{index}" for index in range(len(record) // len(layers)))
+            planes = [record[name][:, part] for name in names]
+            self._ledger.write_stored(key, span.group, layer, tokens, planes)
+
+
+def _record_tokens(token_bytes: int) -> int:
+    """A power of two, so that records end with blocks of the usual sizes."""
+    fitting = max(MAX_RECORD_BYTES // token_bytes, 1)
+    return min(1 << fitting.bit_length() - 1, _MAX_RECORD_TOKENS)

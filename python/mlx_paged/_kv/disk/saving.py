@@ -1,0 +1,100 @@
+"""Writes an idle sequence to the store, from a thread that makes no call to MLX."""
+
+import functools
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+
+from ..sequence import PagedSequence
+from ..tokens import Tokens
+from . import checkpoint, index
+from .checkpoint import ArrayLayout, Header
+from .chunk_file import Arrays
+from .layout import MAX_RECORD_BYTES, Layout, Span
+from .store import ChunkStore
+
+# A checkpoint keeps this many tokens behind each window, so that it can go back by as many.
+_WINDOW_MARGIN = 64
+
+# Each record's key, with what makes it. That is None if this sequence cannot.
+Records = dict[bytes, Callable[[], Arrays] | None]
+
+
+class Save:
+    """It is made on the thread that runs steps, and `run` on any. The sequence must not change."""
+
+    def __init__(
+        self,
+        store: ChunkStore,
+        layout: Layout,
+        tokens: Tokens,
+        sequence: PagedSequence,
+        shortest: int,
+    ) -> None:
+        self._store, self._layout, self._chain = store, layout, layout.chain(tokens)
+        self._sequence, ledger = sequence, sequence._ledger
+        ledger.finish_writes()
+        holding, length = sequence._holding("PrefixCache.insert"), len(tokens)
+        self._needs_checkpoint = bool(holding.arrays or layout.windows or ledger.states.specs)
+
+        starts = [table.start for table in holding.tables]
+        for at, group in enumerate(ledger.groups):
+            if group.window:
+                starts[at] = max(starts[at], length - group.window + 1 - _WINDOW_MARGIN)
+                shortest = max(shortest, starts[at] + group.window - 1 if starts[at] else 0)
+        arrays = [array for bundle in holding.bundles for array in bundle.arrays]
+        own_names = holding.arrays.names if holding.arrays else ()
+        names = [*[None] * (len(arrays) - len(own_names)), *own_names]
+        layouts = [
+            ArrayLayout(name, str(array.dtype), list(array.shape))
+            for name, array in zip(names, arrays, strict=True)
+        ]
+        self._parts = list(checkpoint.split(checkpoint.host_bytes(arrays), MAX_RECORD_BYTES))
+        nonce = secrets.token_hex(16)
+        self._header = Header(nonce, length, shortest, starts, layouts, len(self._parts))
+
+    def run(self) -> list[bytes]:
+        """Queues the records that the store lacks. Returns the keys of all, ancestors first."""
+        store, chain, length = self._store, self._chain, self._header.length
+        runs = index.walk(store, chain)
+        if (shared := runs[-1].stop if runs else 0) < length:
+            runs.append(index.Run(chain, shared, length, length, self._needs_checkpoint))
+        records: Records = {}
+        for run in runs:
+            records |= self._records_of(run)
+        if self._needs_checkpoint or runs[-1].needs_checkpoint:
+            records |= self._checkpoint_records()
+        # If the prefix exceeds the disk's budget, this keeps its start and leaves out its end.
+        store.touch(records)
+        for key, make in records.items():
+            if make and key not in store:
+                store.put(key, make(), wait=True)
+        return list(records)
+
+    def _records_of(self, run: index.Run) -> Records:
+        tokens = run.chain.tokens[run.start : run.end]
+        record: Arrays = {"tokens": tokens, "needs_checkpoint": np.array(run.needs_checkpoint)}
+        records: Records = {self._chain.run_key(run.start): record.copy}
+        if (group := self._layout.full) is not None:
+            size = self._layout.record_tokens[group]
+            for key, shared, is_whole in index.chunks_of(self._store, self._chain, run, size):
+                records[key] = self._reader(Span(key, group, shared)) if is_whole else None
+        return records
+
+    def _checkpoint_records(self) -> Records:
+        store, header = self._store, self._header
+        key = self._chain.checkpoint_key(header.length)
+        records: Records = {self._chain.marker_key(header.length): dict}
+        if record := store.get(key):
+            parts = self._layout.part_keys(Header.decode(record))
+            if all(part in store for part in parts):
+                return records | dict.fromkeys([*parts, key])
+            store.discard([key, *parts])
+        records |= {span.key: self._reader(span) for span in self._layout.window_spans(header)}
+        records |= zip(header.array_keys(), (part.copy for part in self._parts), strict=True)
+        # The header comes last, so that a crash leaves none whose parts are missing.
+        return records | {key: header.encode}
+
+    def _reader(self, span: Span) -> Callable[[], Arrays]:
+        return functools.partial(self._layout.read, self._sequence._key, span)
