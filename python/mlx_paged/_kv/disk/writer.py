@@ -40,7 +40,7 @@ class Writer:
 
     def write(self, chunk: Chunk) -> None:
         try:
-            if not self._folder.path.exists():
+            if not self._last_failure and not self._folder.path.exists():
                 log.warning("%s has vanished, with its chunks.", self._folder.path)
             if not os.path.exists(self._folder.chunk(chunk.key)):
                 self._write(chunk)
