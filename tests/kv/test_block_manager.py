@@ -1,6 +1,7 @@
 """The block manager, without mlx-lm."""
 
 import copy
+import pickle
 import threading
 
 import mlx.core as mx
@@ -276,3 +277,88 @@ def test_a_step_ends_with_the_next():
     manager.append([sequence])
     with pytest.raises(RuntimeError, match="has ended"):
         step.write(0, rows, rows)
+
+
+def test_a_step_describes_its_batch(fast_backend):
+    manager = make_manager(SPEC, windowed(3))
+    first, second, third = filled(manager, range(10)), filled(manager, [7]), manager.new_sequence()
+    step = append(manager, [first, second, third], [[10, 11, 12], [], [20]])
+    assert (step.positions.tolist(), step.cu_seqlens_q.tolist()) == ([10, 11, 12, 0], [0, 3, 3, 4])
+    assert step.positions.dtype == step.cu_seqlens_q.dtype == mx.int32
+    for layer, lengths in enumerate([[13, 1, 1], [5, 1, 1]]):
+        tables = step.block_tables(layer).tolist()
+        assert step.context_lens(layer).tolist() == lengths
+        places = [(0, at) for at in range(lengths[0] - 3, lengths[0])] + [(2, 0)]
+        slots = [tables[row][at // 4] * 4 + at % 4 for row, at in places]
+        assert step.slot_mapping(layer).tolist() == slots
+
+
+def test_attend_refuses_what_would_be_wrong():
+    manager = make_manager()
+    filled(manager, range(4)).free()
+    step, rows = manager.append([manager.new_sequence()], 4), as_rows(list(range(4)), 0)
+    with pytest.raises(ValueError, match=r"has not been written .* Call write first"):
+        step.attend(0, rows)
+    step.write(0, rows, rows)
+    for q in (rows[:3], mx.zeros((5, 1, 8))):
+        with pytest.raises(ValueError, match="a row for each of the step's 4 tokens"):
+            step.attend(0, q)
+    with pytest.raises(ValueError, match="in a step of one token each"):
+        step.write_decode(0, rows[:1, None], rows[:1, None])
+
+
+@pytest.mark.parametrize("length", [5, 600], ids=["fused", "with a shared prefix"])
+def test_decoding_in_mlxs_layout(fast_backend, length):
+    manager = make_manager(SPEC, SPEC)
+    batch = [first := filled(manager, [2] * length), first.fork()]
+    step, q = manager.append(batch), mx.zeros((2, 1, 1, 8))
+    with pytest.raises(ValueError, match=r"v must be \[2, 1, 1, 8\]"):
+        step.write_decode(0, q, q[:1])
+    for layer in range(2):
+        step.write_decode(layer, -as_rows([4, 8], layer)[:, None], as_rows([4, 8], layer)[:, None])
+    outs = step.attend_decode(0, q, window=2)[:, 0], step.attend(1, q[:, 0], window=2)
+    assert [out[:, 0, 0].tolist() for out in outs] == [[3, 5], [3.25, 5.25]]
+    assert_holds(manager, batch[1], [2] * length + [8])
+
+
+@pytest.mark.parametrize("integer", [np.uint8, np.uint32, np.int64])
+def test_numpy_integers_work_as_ints_do(integer):
+    spec = mp.LayerSpec(integer(1), integer(8), dtype=mx.float32, window=integer(50))
+    options = {"block_size": integer(4), "trim_margin": integer(0)}
+    managers = mp.BlockManager([spec], **options), make_manager(windowed(50))
+    sequences = [manager.new_sequence() for manager in managers]
+    for manager, sequence in zip(managers, sequences, strict=True):
+        for start in range(0, 300, 30):
+            append(manager, [sequence], [list(range(start, start + 30))])
+        assert_holds(manager, sequence, list(range(300)))
+    assert managers[0].used_bytes == managers[1].used_bytes
+
+
+def test_questions_change_nothing():
+    manager = make_manager(max_bytes=4 * BLOCK_BYTES)
+    sequence = filled(manager, range(5))
+    step, rows = manager.append([sequence]), as_rows([5], 0)
+    assert manager.can_append([sequence], 10) and not manager.can_append([sequence], 11)
+    with pytest.raises(mp.OutOfBlocksError) as refusal:
+        manager.check_append([sequence], 11)
+    error = pickle.loads(pickle.dumps(refusal.value))
+    assert (error.needed_bytes, error.max_bytes) == (5 * BLOCK_BYTES, 4 * BLOCK_BYTES)
+    assert manager.max_growth(6, 16, 10) == 3 * BLOCK_BYTES  # with a copy of the last block
+    assert (manager.usage, sequence.layer_bytes(0)) == ((2, 0, 0), 2 * BLOCK_BYTES)
+    step.write(0, -rows, rows)
+    assert_holds(manager, sequence, list(range(6)))
+
+
+def test_a_preallocated_pool_is_never_resized(calls):
+    active = mx.get_active_memory()
+    manager = make_manager(max_bytes=1000 * BLOCK_BYTES, preallocate=True)
+    assert mx.get_active_memory() - active >= manager.reserved_bytes == manager.max_bytes
+    for length in (1, 4000, 1):
+        assert_holds(manager, filled(manager, range(length)), list(range(length)))
+    assert (calls["resize"], manager.reserved_bytes) == (0, manager.max_bytes)
+
+
+def test_preallocated_pools_still_give_every_block():
+    manager = make_manager(SPEC, windowed(400), max_bytes=100 * BLOCK_BYTES, preallocate=True)
+    assert manager.reserved_bytes >= 98 * BLOCK_BYTES
+    assert_holds(manager, filled(manager, range(200)), list(range(200)))

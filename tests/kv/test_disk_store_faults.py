@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 import pytest
+from cache_support import interrupted, nth_line
 from disk_support import (
     assert_holds,
     chunk,
@@ -22,8 +23,6 @@ from disk_support import (
     room_for,
     stores_fixture,  # noqa: F401
 )
-
-from mlx_paged._kv import disk
 
 
 def drafts(directory):
@@ -144,26 +143,6 @@ def test_only_abandoned_drafts_are_removed(stores, tmp_path):
     assert_holds(writing, [0])
 
 
-def interrupted(call, line):
-    """Raises KeyboardInterrupt before that line of the store's code. False if it has fewer."""
-    lines, package = itertools.count(), os.path.dirname(disk.__file__)
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.startswith(package) else None
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
-
-
 def test_an_interrupt_at_every_line(stores, tmp_path):
     def use():
         opened.append(store := stores(room_for(4), max_queued_bytes=1))
@@ -176,7 +155,7 @@ def test_an_interrupt_at_every_line(stores, tmp_path):
     fill(stores(), [0])
     for line in itertools.count():
         opened = []
-        was_interrupted = interrupted(use, line)
+        was_interrupted = interrupted(use, nth_line(line))
         for store in opened:
             store.close()
             assert_holds(store, {0, *held(store, [1, 2])})

@@ -1,5 +1,6 @@
 """One step of a batch: its slots, tables and plans, each built once for all layers."""
 
+import copy
 import itertools
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Unpack, overload
@@ -198,15 +199,15 @@ class BatchStep:
 
     def slot_mapping(self, layer: int) -> mx.array:
         """Each new token's slot in the layer's pool, int32 ``[T]``."""
-        return mx.array(self._part("BatchStep.slot_mapping", layer).slots)
+        return copy.copy(self._part("BatchStep.slot_mapping", layer).slots)
 
     def block_tables(self, layer: int) -> mx.array:
         """The blocks that each sequence holds in the layer, int32 ``[S, max_blocks]``."""
-        return mx.array(self._part("BatchStep.block_tables", layer).batch[0])
+        return copy.copy(self._part("BatchStep.block_tables", layer).batch[0])
 
     def context_lens(self, layer: int) -> mx.array:
         """The tokens in those blocks, int32 ``[S]``. Those that were freed do not count."""
-        return mx.array(self._part("BatchStep.context_lens", layer).batch[1])
+        return copy.copy(self._part("BatchStep.context_lens", layer).batch[1])
 
     def write(self, layer: int, k: mx.array, v: mx.array) -> None:
         """Stores the new tokens' keys and values, ``[T, Hkv, D]``."""

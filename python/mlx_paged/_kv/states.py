@@ -1,5 +1,6 @@
 """Arrays that are not paged, but count in the budget: recurrent states, and a caller's own."""
 
+import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -142,7 +143,7 @@ class StateGroup:
 
 def handles(arrays: Iterable[mx.array]) -> tuple[mx.array, ...]:
     """They share the buffers, but assigning to an element of one leaves the other as it was."""
-    return tuple(map(mx.array, arrays))
+    return tuple(map(copy.copy, arrays))
 
 
 def compact_copy(array: mx.array) -> mx.array:

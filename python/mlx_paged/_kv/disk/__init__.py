@@ -1,1 +1,6 @@
-"""Chunks of host arrays in files, by key. It knows nothing of MLX or of tokens."""
+"""Prefixes in files. docs/prefixes.md describes the format.
+
+tier          what the prefix cache calls; with saving and loading
+layout        cuts a manager's caches into records; index gives their keys, and checkpoint the rest
+store         host arrays by key. It and the other modules know nothing of MLX or of tokens
+"""

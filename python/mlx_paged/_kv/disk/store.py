@@ -87,19 +87,18 @@ class ChunkStore:
         """
         if chunk := self._queue.chunks.get(key):
             return dict(chunk.arrays)
-        path = self._folder.chunk(key)
         try:
-            return chunk_file.read(path, key)
-        except FileNotFoundError:
-            pass
+            return chunk_file.read(self._folder.chunk(key), key)
         except (DamagedError, OSError) as error:
-            log.warning("Could not read %s: %s", path, error)
-            # Other errors, such as too many open files, say nothing against this file.
-            if not isinstance(error, OSError) or error.errno in (errno.EIO, errno.EACCES):
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
-                self._space.needs_scan = True
+            self._report(key, error)
         return None
+
+    def discard(self, keys: Iterable[bytes]) -> None:
+        """Removes the files of these keys, so that they can be put again."""
+        for key in keys:
+            with contextlib.suppress(OSError):
+                os.unlink(self._folder.chunk(key))
+        self._space.needs_scan = True
 
     def touch(self, keys: Iterable[bytes]) -> None:
         """Marks chunks as used, so that earlier ones in the list outlive later ones.
@@ -127,6 +126,13 @@ class ChunkStore:
     def close(self) -> None:
         """Flushes, and ends the thread. A store that is left open flushes when Python exits."""
         self._queue.close()
+
+    def _report(self, key: bytes, error: Exception) -> None:
+        if not isinstance(error, FileNotFoundError):
+            log.warning("Could not read %s: %s", self._folder.chunk(key), error)
+        # Other errors, such as too many open files, say nothing against this file.
+        if not isinstance(error, OSError) or error.errno in (errno.EIO, errno.EACCES):
+            self.discard([key])
 
     def _tick(self, count: int) -> int:
         """The last of `count` consecutive times, which follow all that were given out before."""

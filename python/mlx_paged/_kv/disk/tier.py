@@ -42,7 +42,7 @@ class DiskTier:
         self._readers = ThreadPoolExecutor(loading.READ_AHEAD, "mlx-paged-load")
 
     def save(self, tokens: Tokens, sequence: PagedSequence, shortest: int) -> Saved | None:
-        """What a sequence has left after an eviction is not worth more than this process."""
+        """A sequence that has evicted tokens is not saved: a record holds tokens without gaps."""
         if sequence.evicted:
             return None
         return self._saver.submit(_run, Save(self._store, self._layout, tokens, sequence, shortest))
@@ -70,21 +70,15 @@ class DiskTier:
         # It pins the blocks that it shares, while idle prefixes give way to the others.
         pinned = self._whole_blocks(base, shared)
         while plan := loading.plan(self._store, layout, chain, longer_than, len(pinned), missing):
+            # A last block that is pinned is shared too, although the match ends within it.
             sequence = self._whole_blocks(pinned, plan.length + manager.block_size - 1)
             reader = loading.Reader(self._store, self._readers)
             try:
                 loading.fill(operation, manager, layout, plan, sequence, reader)
             except loading.MissingRecordError as error:
-                sequence.free()
                 missing.add(error.args[0])
-                continue
-            saved: Saved = Future()
-            saved.set_result(plan.keys)
-            self.touch(saved)
-            if plan.header is None:
-                return Loaded(sequence, 0, 0, saved)
-            has_arrays = any(array.name is not None for array in plan.header.arrays)
-            return Loaded(sequence, plan.header.shortest, plan.header.length * has_arrays, saved)
+            else:
+                return self._loaded(plan, sequence)
         return None
 
     def flush(self) -> None:
@@ -94,6 +88,15 @@ class DiskTier:
         self._saver.shutdown()
         self._readers.shutdown()
         self._store.close()
+
+    def _loaded(self, plan: loading.Plan, sequence: PagedSequence) -> Loaded:
+        saved: Saved = Future()
+        saved.set_result(plan.keys)
+        self.touch(saved)
+        if plan.header is None:
+            return Loaded(sequence, 0, 0, saved)
+        has_arrays = any(array.name is not None for array in plan.header.arrays)
+        return Loaded(sequence, plan.header.shortest, plan.header.length * has_arrays, saved)
 
     def _whole_blocks(self, source: PagedSequence | None, length: int) -> PagedSequence:
         """A sequence with the first blocks of the source's full layers, and nothing else."""

@@ -1,5 +1,6 @@
 """A step in the layers that evict: it keeps the latest queries, and refuses what would be wrong."""
 
+import copy
 from typing import Any
 
 import mlx.core as mx
@@ -61,7 +62,7 @@ class EvictingStep(GroupStep):
         """What is kept of the queries, and the queries to attend with."""
         if self._copied is None:
             # A handle of our own, since the caller may assign to theirs.
-            return Call.of(mx.array(q), options), q
+            return Call.of(copy.copy(q), options), q
         call = Call.of(q[self._copied], options)
         return call, mx.depends(q, call.q)  # until it is evaluated, the copy keeps all of q alive
 

@@ -125,11 +125,10 @@ class PrefixCache:
             return
         fork = sequence.fork()
         if bundle:
-            try:
+            with contextlib.suppress(OutOfBlocksError):
                 self._manager._budget.set_arrays(operation, fork._key, bundle)
-            except OutOfBlocksError:
-                return
-        holding = fork._holding(operation)
+        if (holding := fork._holding(operation)).arrays is not bundle:
+            return
         if holding.writes:
             # Left lazy, the writes would hold their inputs, and be lost to any other thread.
             self._ledger.flush()

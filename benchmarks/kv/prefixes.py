@@ -1,0 +1,199 @@
+"""The prefix cache: look-ups, loading, the cost of writing to decoding, and memory."""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import xxhash
+
+import mlx_paged as mp
+
+from ..harness import header, print_device, row
+
+MB = 10**6
+ROUNDS = 7
+
+
+def kinds(layers: int, heads: int, size: int, state_size: int) -> dict[str, dict[str, Any]]:
+    full, window = (mp.LayerSpec(heads, size, dtype=mx.bfloat16, window=n) for n in (None, 512))
+    states = [mp.StateSpec((state_size,), mx.float32)] * (layers * 3 // 4)
+    return {
+        "Full": {"layers": [full] * layers},
+        "Windowed": {"layers": [window, window, window, full] * (layers // 4)},
+        "Hybrid": {"layers": [full] * (layers // 4), "states": states},
+    }
+
+
+# The attention of Qwen3-0.6B, and states of 2 MB a layer as in a large Gated DeltaNet.
+REAL, TINY = kinds(28, 8, 128, 2**19), kinds(4, 1, 8, 64)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(*measures: Callable[[], float], rounds: int = ROUNDS) -> list[float]:
+    """They take turns, so that a busy machine slows all alike."""
+    times = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def extend(manager: mp.BlockManager, sequence: mp.PagedSequence, count: int) -> mp.PagedSequence:
+    spec = manager.layers[0]
+    for start in range(0, count, 512):
+        step = manager.append([sequence], tokens := min(count - start, 512))
+        rows = mx.random.normal((tokens, spec.num_kv_heads, spec.head_dim), spec.dtype)
+        for layer in range(len(manager.layers)):
+            step.write(layer, rows, rows)
+        mx.eval([manager.pending_writes(layer) for layer in range(len(manager.layers))])
+    sequence.states = [mx.ones(state.shape, state.dtype) for state in manager.states]
+    return sequence
+
+
+def look_ups() -> None:
+    """Prompts of 32k share all but their last 64 tokens, or leave one chat at 1,000 places."""
+    header("Model", "Prefixes", "Among 10, us", "Among 1,000, us", "Ratio", "Host, MB")
+    chat = np.random.default_rng(0).integers(10**5, size=2**15).tolist()
+
+    def prepare(kind: str, is_comb: bool, count: int) -> tuple[Callable[[], float], int]:
+        manager = mp.BlockManager(**TINY[kind])
+        prefixes, trunk = mp.PrefixCache(manager), manager.new_sequence()
+        tracemalloc.start()
+        for number in range(count):
+            shared = (len(chat) - 64) * (number + 1) // count if is_comb else len(chat) - 64
+            tokens = chat[:shared] + [-1 - number] * 64
+            extend(manager, trunk, shared - len(trunk))
+            prefixes.insert(tokens, extend(manager, trunk.fork(), 64))
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert len(prefixes.match(tokens)) == len(tokens)
+        return lambda: seconds(lambda: prefixes.match(tokens)), held
+
+    for kind, is_comb in itertools.product(TINY, (False, True)):
+        (few, _), (many, held) = prepare(kind, is_comb, 10), prepare(kind, is_comb, 1000)
+        a, b = medians(few, many, rounds=101)
+        shape = "Along one chat" if is_comb else "One system prompt"
+        row(kind, shape, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", f"{b / a:.2f}", f"{held / MB:.0f}")
+
+
+def loading() -> None:
+    """The files are in the system's cache, so no disk hides the cost of anything else."""
+    header("Model", "Format", "MB", "Pools", "Read and checksum, GB/s", "Load, GB/s", "Ratio")
+    formats = [(kind, "auto") for kind in REAL] + [("Full", "int8")]
+    for kind, kv_cache_dtype in formats:
+        with tempfile.TemporaryDirectory() as directory:
+            load_from(Path(directory), kind, kv_cache_dtype)
+
+
+def load_from(directory: Path, kind: str, kv_cache_dtype: str, length: int = 4096) -> None:
+    options, tokens = REAL[kind] | {"kv_cache_dtype": kv_cache_dtype}, list(range(length))
+    manager = mp.BlockManager(**options)
+    with mp.PrefixCache(manager, directory=directory) as prefixes:
+        prefixes.insert(tokens, extend(manager, manager.new_sequence(), length))
+    files = list(directory.rglob("*.safetensors"))
+    size = sum(file.stat().st_size for file in files)
+
+    def read() -> float:
+        return seconds(lambda: [xxhash.xxh3_128_digest(file.read_bytes()) for file in files])
+
+    def load(manager: mp.BlockManager) -> float:
+        with mp.PrefixCache(manager, directory=directory) as prefixes:
+            start = time.perf_counter()
+            assert len(prefixes.match(tokens)) == length
+            return time.perf_counter() - start
+
+    plain, *loads = medians(read, lambda: load(manager), lambda: load(mp.BlockManager(**options)))
+    for pools, taken in zip(("With room", "Growing"), loads, strict=True):
+        speeds = (f"{size / each / 1e9:.1f}" for each in (plain, taken))
+        row(kind, kv_cache_dtype, size // MB, pools, *speeds, f"{plain / taken:.2f}")
+
+
+def writing(steps: int = 40) -> None:
+    """Each step reads 100 MB of weights and a context of 512, in every layer of a full model."""
+    header("Written while decoding", "MB/s", "Step, ms", "With a directory", "Ratio", "Host, MB")
+    weights = mx.random.normal((28, 1024, 1024))
+    manager = mp.BlockManager(**REAL["Full"], max_bytes=1200 * MB, preallocate=True)
+    context = extend(manager, manager.new_sequence(), 512)
+
+    def decode(sequence: mp.PagedSequence) -> None:
+        step, x = manager.append([sequence]), mx.ones((1, 1024))
+        for layer in range(len(weights)):
+            q = mx.fast.rms_norm(x @ weights[layer].T, None, 1e-5).astype(mx.bfloat16)
+            step.write(layer, rows := q.reshape(1, 8, 128), rows)
+            x = step.attend(layer, rows).reshape(1, -1).astype(mx.float32)
+        mx.eval(x)
+
+    for length in (256, 1024, 8192):
+        prompt, held, written = extend(manager, manager.new_sequence(), length), [], []
+
+        def run(
+            has_disk: bool, prompt: Any = prompt, held: Any = held, written: Any = written
+        ) -> float:
+            with contextlib.ExitStack() as stack:
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                prefixes = mp.PrefixCache(manager, directory=folder if has_disk else None)
+                stack.enter_context(prefixes)
+                sequence, start = context.fork(), time.perf_counter()
+                prefixes.insert(range(len(prompt)), prompt)
+                for _ in range(steps):
+                    decode(sequence)
+                taken = time.perf_counter() - start
+                if has_disk:
+                    size = sum(f.stat().st_size for f in Path(folder).rglob("*.safetensors"))
+                    written.append(size / taken)
+            return taken / steps
+
+        without, with_disk = medians(lambda: run(False), lambda: run(True))
+        speed = statistics.median(written)
+        tracemalloc.start()
+        run(True)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        what = f"{length:,} tokens, {prompt.layer_bytes(0) * len(weights) // MB} MB"
+        times = (f"{each * 1e3:.1f}" for each in (without, with_disk))
+        row(what, f"{speed / MB:.0f}", *times, f"{with_disk / without:.2f}", peak // MB)
+        prompt.free()
+
+
+def memory() -> None:
+    """Each checkpoint's states are slices of a batch of 8."""
+    header("Idle hybrid prefixes", "reserved_bytes, MB", "MLX's active memory, MB", "Ratio")
+    mx.synchronize()
+    before, manager = mx.get_active_memory(), mp.BlockManager(**REAL["Hybrid"])
+    with mp.PrefixCache(manager) as prefixes:
+        for number in range(10):
+            sequence = extend(manager, manager.new_sequence(), 500)
+            batch = [mx.ones((8, *state.shape), state.dtype) for state in manager.states]
+            mx.eval(batch)
+            sequence.states = [states[number % 8] for states in batch]
+            prefixes.insert([number] * 500, sequence)
+        del batch, sequence
+        mx.synchronize()
+        active, reserved = mx.get_active_memory() - before, manager.reserved_bytes
+        row(len(prefixes), reserved // MB, active // MB, f"{active / reserved:.3f}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (look_ups, loading, writing, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    print_device()
+    for name, part in parts.items():
+        if only in (None, name):
+            part()
+
+
+if __name__ == "__main__":
+    main()
