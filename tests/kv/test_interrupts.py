@@ -32,7 +32,7 @@ class Machine:
     def __init__(self, kind, seed, directory):
         self.rng = np.random.default_rng(seed)
         manager = make_manager(kind)
-        self.manager = make_manager(kind, max_bytes=(6 + 12 * len(manager.layers)) * BLOCK_BYTES)
+        self.manager = make_manager(kind, max_bytes=(4 + 11 * len(manager.layers)) * BLOCK_BYTES)
         self.prefixes = mp.PrefixCache(self.manager, directory=directory, max_prefixes=6)
         self.live, self.inserted = {}, [[0]]
         self.places, self.outcomes = set(), collections.Counter()
@@ -153,31 +153,19 @@ class Machine:
             assert_holds(manager, sequence, tokens)
 
 
-@pytest.mark.parametrize(
-    ("kind", "has_disk", "turns"),
-    [("window", True, 900), ("all", True, 900), ("evicting", False, 900)],
-)
-def test_random_calls_interrupted_at_every_line(tmp_path, monkeypatch, kind, has_disk, turns):
+@pytest.mark.parametrize("kind", ["window", "all", "evicting"])
+def test_random_calls_interrupted_at_every_line(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("os.fsync", lambda _: None)
-    machine = Machine(kind, seed=len(kind), directory=tmp_path if has_disk else None)
-    for _ in range(turns):
-        machine.turn()
-    machine.check()
+    machine = Machine(kind, seed=len(kind), directory=None if kind == "evicting" else tmp_path)
     # A call returns only when every line on its way has been interrupted before.
-    for name in (
-        "append",
-        "assign",
-        "fork",
-        "trim",
-        "restore",
-        "shrink",
-        "insert",
-        "match",
-        "evict",
-    ):
-        assert machine.outcomes[name, True] > 5 and machine.outcomes[name, False] > 5, name
-    assert machine.outcomes["refused"] > 5 and machine.outcomes["hit"] > 20
-    print(len(machine.places), machine.outcomes)  # XXX
+    calls = "append", "assign", "fork", "trim", "restore", "shrink", "insert", "match", "evict"
+    wanted = dict.fromkeys(["refused", "hit", *itertools.product(calls, [True, False])], 10)
+    for _ in range(5000):
+        machine.turn()
+        if not (lacking := collections.Counter(wanted) - machine.outcomes):
+            break
+    assert not lacking
+    machine.check()
 
     machine.live.clear()
     machine.prefixes.close()

@@ -90,13 +90,8 @@ def test_the_same_bits_come_back(fast_backend, restart, monkeypatch, dtype, kv_c
         return restart(manager=mp.BlockManager(layers, kv_cache_dtype=kv_cache_dtype, states=specs))
 
     def stored(sequence):
-        ledger, spans = sequence._ledger, enumerate([range(45), range(37, 45)])
-        return [
-            plane.tobytes()
-            for group, tokens in spans
-            for layer in ledger.groups[group].layer_bytes
-            for plane in ledger.read_stored(sequence._key, group, layer, tokens)
-        ]
+        spans = enumerate([range(45), range(37, 45)])
+        return [sequence._ledger.read_stored(sequence._key, *span).tobytes() for span in spans]
 
     manager, prefixes = start()
     step = manager.append([first := manager.new_sequence()], 45)

@@ -9,13 +9,14 @@ import pytest
 from lm_support import alone, assert_agree, batched, feed, make_model, make_prompt, stock_alone
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import llama
-from mlx_lm.models.cache import KVCache, make_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import ArraysCache, KVCache, make_prompt_cache, trim_prompt_cache
 
 from mlx_paged import lm
 
 
 def hooked():
-    return llama.scaled_dot_product_attention, make_prompt_cache, BatchGenerator.insert_segments
+    methods = BatchGenerator.insert_segments, ArraysCache.extract
+    return llama.scaled_dot_product_attention, make_prompt_cache, *methods
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

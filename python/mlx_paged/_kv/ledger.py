@@ -8,14 +8,16 @@ the change was cut short: the reference counts, the sizes of the pools, and the 
 
 import collections
 import functools
+import math
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import mlx.core as mx
 
-from .allocator import Owner
+from .allocator import Blocks, Owner
 from .batch import BatchStep, GroupStep, Rows
 from .blocks import BlockGroup, BlockTable, Growth
 from .eviction import EvictingGroup, EvictingStep
@@ -83,6 +85,7 @@ class Ledger:
         self.groups, self.states = groups, states
         self.holdings: dict[Key, Holding] = {}
         self.step: BatchStep | None = None
+        self.stepped_at = -math.inf  # by `time.monotonic`
         self._block_bytes = [group.block_bytes for group in groups]
         self._layer_count = sum(len(group.layer_bytes) for group in groups)
         self._freed: collections.deque[Key] = collections.deque()
@@ -266,6 +269,7 @@ class Ledger:
             if count
         }
         self.step = step = BatchStep(parts, rows=rows)
+        self.stepped_at = time.monotonic()
         self._commit(changes, writes)
         return step
 
@@ -293,20 +297,14 @@ class Ledger:
         self._is_changing = False
 
     @_locked
-    def read_stored(self, key: Key, index: int, layer: int, tokens: range) -> list[Bytes]:
+    def read_stored(self, key: Key, index: int, tokens: range) -> Bytes:
         """Any thread may call this, once `finish_writes` has returned for the holding."""
-        group, table = self.groups[index], self.holdings[key].tables[index]
-        first = group.first_position(table)
-        slots = range(tokens.start - first, tokens.stop - first)
-        return group.pools.read_stored(layer, table.blocks, slots)
+        return self.groups[index].pools.read_stored(*self._slots(key, index, tokens))
 
     def write_stored(
-        self, key: Key, index: int, layer: int, tokens: range, planes: list[Bytes]
+        self, key: Key, index: int, tokens: range, stored: Bytes, skipped: int
     ) -> None:
-        group, table = self.groups[index], self.holdings[key].tables[index]
-        first = group.first_position(table)
-        slots = range(tokens.start - first, tokens.stop - first)
-        group.pools.write_stored(layer, table.blocks, slots, planes)
+        self.groups[index].pools.write_stored(*self._slots(key, index, tokens), stored, skipped)
 
     def pending_arrays(self) -> list[mx.array]:
         self.claim()
@@ -367,6 +365,11 @@ class Ledger:
         self._settled()
         for group in self.groups:
             group.pools.abandon_pending()
+
+    def _slots(self, key: Key, index: int, tokens: range) -> tuple[Blocks, range]:
+        table = self.holdings[key].tables[index]
+        first = self.groups[index].first_position(table)
+        return table.blocks, range(tokens.start - first, tokens.stop - first)
 
     def _all_writes(self) -> set[Writes]:
         return {holding.writes for holding in self.holdings.values() if holding.writes}

@@ -13,6 +13,7 @@ from .allocator import Blocks
 from .layer_spec import LayerSpec
 
 Bytes = NDArray[np.uint8]
+PoolIndex = tuple[slice | NDArray[np.intp], slice, slice]  # blocks, heads and slots
 
 
 class Writes:
@@ -98,27 +99,41 @@ class Pools(dict[int, KVPool]):
                 self._map(layer)
             self._is_mapped = True
 
-    def read_stored(self, layer: int, blocks: Blocks, slots: range) -> list[Bytes]:
-        """Copies each of the pool's arrays, as `[Hkv, tokens, bytes]`, without decoding it.
+    def read_stored(self, blocks: Blocks, slots: range) -> Bytes:
+        """Copies the tokens' bytes as they are stored. Their writes must have been evaluated.
 
-        `slots` counts from the start of `blocks`. The writes to those must have been evaluated.
+        `slots` counts from the start of `blocks`. The result has each array of each layer in turn,
+        as `[Hkv, tokens, bytes]`.
         """
-        planes = []
-        for view in self._host_views[layer]:
-            _, heads, size, width = view.shape
-            planes.append(plane := np.empty((heads, len(slots), width), np.uint8))
-            for in_pool, tokens in _rectangles(blocks, slots, size):
-                rows = view[in_pool].swapaxes(0, 1)
-                plane[:, tokens].reshape(rows.shape)[...] = rows
-        return planes
+        stored = np.empty(len(slots) * self._token_bytes(), np.uint8)
+        for view, in_pool, rows in self._pieces(blocks, slots, stored, 0):
+            rows[...] = view[in_pool]
+        return stored
 
-    def write_stored(self, layer: int, blocks: Blocks, slots: range, planes: list[Bytes]) -> None:
-        """The reverse of `read_stored`. Nothing may be pending on the pool."""
-        for view, plane in zip(self._host_views[layer], planes, strict=True):
-            _, heads, size, width = view.shape
-            for in_pool, tokens in _rectangles(blocks, slots, size):
-                rows = plane[:, tokens].reshape(heads, len(in_pool[0]), -1, width)
-                view[in_pool] = rows.swapaxes(0, 1)
+    def write_stored(self, blocks: Blocks, slots: range, stored: Bytes, skipped: int) -> None:
+        """The reverse, without the first tokens of `stored`. Nothing may be pending on a pool."""
+        for view, in_pool, rows in self._pieces(blocks, slots, stored, skipped):
+            view[in_pool] = rows
+
+    def _views(self) -> list[Bytes]:
+        return [view for layer in self.specs for view in self._host_views[layer]]
+
+    def _token_bytes(self) -> int:
+        return sum(view.shape[1] * view.shape[3] for view in self._views())
+
+    def _pieces(
+        self, blocks: Blocks, slots: range, stored: Bytes, skipped: int
+    ) -> Iterator[tuple[Bytes, PoolIndex, Bytes]]:
+        """A pool's array, an index into it, and the same tokens as a view of `stored`."""
+        rectangles = list(_rectangles(blocks, slots, self.block_size, skipped))
+        count, end = len(stored) // self._token_bytes(), 0
+        for view in self._views():
+            _, heads, _, width = view.shape
+            start, end = end, end + heads * count * width
+            plane = stored[start:end].reshape(heads, count, width)
+            for in_pool, block_count, tokens in rectangles:
+                rows = plane[:, tokens].reshape(heads, block_count, -1, width)
+                yield view, in_pool, rows.swapaxes(0, 1)
 
     def _map(self, layer: int) -> None:
         self._host_views[layer] = [
@@ -128,18 +143,21 @@ class Pools(dict[int, KVPool]):
 
 
 def _rectangles(
-    blocks: Blocks, slots: range, size: int
-) -> Iterator[tuple[tuple[Blocks, slice, slice], slice]]:
+    blocks: Blocks, slots: range, size: int, first_token: int
+) -> Iterator[tuple[PoolIndex, int, slice]]:
     """Cuts the slots into the end of a block, whole blocks, and the start of a block.
 
-    Each piece comes as an index into a pool, and as a slice of the tokens.
+    Each piece comes as an index into a pool, its number of blocks, and a slice of the tokens.
     """
     start = slots.start
     while start < slots.stop:
         first, offset = divmod(start, size)
         count = 1 if offset else max((slots.stop - start) // size, 1)
         width = min(size - offset, slots.stop - start)
-        done = start - slots.start
-        in_pool = blocks[first : first + count], slice(None), slice(offset, offset + width)
-        yield in_pool, slice(done, done + count * width)
+        ids = np.array(blocks[first : first + count], np.intp)
+        # NumPy copies a slice faster, and reads it without a temporary.
+        which = slice(ids[0], ids[0] + count) if (np.diff(ids) == 1).all() else ids
+        token = first_token + start - slots.start
+        in_pool = which, slice(None), slice(offset, offset + width)
+        yield in_pool, count, slice(token, token + count * width)
         start += count * width

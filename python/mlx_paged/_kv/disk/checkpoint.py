@@ -22,12 +22,12 @@ class ArrayLayout(NamedTuple):
     dtype: str
     shape: list[int]
 
-    def restore(self, pieces: list[Bytes]) -> mx.array:
+    def restore(self, pieces: list[mx.array]) -> mx.array:
         dtype = _DTYPES[self.dtype]
         if not pieces:
             return mx.zeros(self.shape, dtype)
-        flat = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        return mx.array(flat).view(dtype).reshape(self.shape)
+        flat = pieces[0] if len(pieces) == 1 else mx.concatenate(pieces)
+        return flat.view(dtype).reshape(self.shape)
 
 
 class Header(NamedTuple):
@@ -54,10 +54,10 @@ class Header(NamedTuple):
         return [self._key(f"arrays {part}") for part in range(self.array_parts)]
 
     def restore_arrays(self, parts: Iterable[Arrays]) -> list[mx.array]:
-        pieces: list[list[Bytes]] = [[] for _ in self.arrays]
+        pieces: list[list[mx.array]] = [[] for _ in self.arrays]
         for part in parts:
             for index, piece in part.items():
-                pieces[int(index)].append(piece)
+                pieces[int(index)].append(mx.array(piece))
         arrays = list(map(ArrayLayout.restore, self.arrays, pieces))
         mx.eval(arrays)
         return arrays

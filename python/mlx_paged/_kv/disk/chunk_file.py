@@ -64,11 +64,13 @@ def encode(key: bytes, arrays: Arrays) -> list[memoryview]:
     return [header, *data]
 
 
-def read(path: str, key: bytes) -> Arrays:
-    """The arrays are views of one buffer, which the file is read straight into."""
+def read(path: str, key: bytes, buffer: NDArray[np.uint8] | None = None) -> Arrays:
+    """The arrays are views of one buffer: the one that is given, if the file fits in it."""
     with open(path, "rb") as file:
-        contents = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
-        contents = contents[: file.readinto(contents.data)]
+        size = os.fstat(file.fileno()).st_size
+        if buffer is None or len(buffer) < size:
+            buffer = np.empty(size, np.uint8)
+        contents = buffer[: file.readinto(buffer[:size].data)]
     if contents[_CHECKSUM_START:_CHECKSUM_END].tobytes() != _checksum(contents.data):
         raise DamagedError("its contents do not match their checksum")
 

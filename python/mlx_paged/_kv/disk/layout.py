@@ -52,23 +52,13 @@ class Layout:
 
     def read(self, key: Key, span: Span) -> Arrays:
         """Copies a record out of the pools."""
-        return {
-            f"{layer}.{index}": plane
-            for layer in self._ledger.groups[span.group].layer_bytes
-            for index, plane in enumerate(
-                self._ledger.read_stored(key, span.group, layer, span.tokens)
-            )
-        }
+        return {"rows": self._ledger.read_stored(key, span.group, span.tokens)}
 
     def write(self, key: Key, span: Span, record: Arrays, wanted: range) -> None:
         """Copies those of a record's tokens that are wanted into the pools."""
         tokens = range(max(span.tokens.start, wanted.start), min(span.tokens.stop, wanted.stop))
-        part = slice(tokens.start - span.tokens.start, tokens.stop - span.tokens.start)
-        layers = self._ledger.groups[span.group].layer_bytes
-        for layer in layers if tokens else ():
-            names = (f"{layer}.{index}" for index in range(len(record) // len(layers)))
-            planes = [record[name][:, part] for name in names]
-            self._ledger.write_stored(key, span.group, layer, tokens, planes)
+        skipped = tokens.start - span.tokens.start
+        self._ledger.write_stored(key, span.group, tokens, record["rows"], skipped)
 
 
 def _record_tokens(token_bytes: int) -> int:

@@ -6,17 +6,21 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import NamedTuple
 
+import numpy as np
+
 from ..manager import BlockManager
 from ..sequence import PagedSequence
 from ..states import Bundle
 from . import index
 from .checkpoint import Header
 from .chunk_file import Arrays
-from .layout import Layout, Span
+from .layout import MAX_RECORD_BYTES, Layout, Span
 from .store import ChunkStore
 
 # So many records are read and checked while an earlier one is copied into the pools.
 READ_AHEAD = 2
+
+_BUFFER_BYTES = MAX_RECORD_BYTES + 2**20  # with room for a file's header
 
 
 class MissingRecordError(Exception):
@@ -103,8 +107,12 @@ class Reader(NamedTuple):
     threads: Executor
 
     def read(self, keys: list[bytes]) -> Iterator[Arrays]:
-        """The records in order. Only a few are in memory at once."""
-        reads = ((key, self.threads.submit(self.store.get, key)) for key in keys)
+        """The records in order. Each is valid until the next is asked for."""
+        buffers = np.empty((READ_AHEAD + 1, _BUFFER_BYTES), np.uint8)
+        reads = (
+            (key, self.threads.submit(self.store.get, key, buffer))
+            for key, buffer in zip(keys, itertools.cycle(buffers))
+        )
         ahead = collections.deque(itertools.islice(reads, READ_AHEAD))
         while ahead:
             key, future = ahead.popleft()

@@ -12,6 +12,7 @@ from . import checkpoint, index
 from .checkpoint import ArrayLayout, Header
 from .chunk_file import Arrays
 from .layout import MAX_RECORD_BYTES, Layout, Span
+from .pacing import Pacer
 from .store import ChunkStore
 
 # A checkpoint keeps this many tokens behind each window, so that it can go back by as many.
@@ -54,7 +55,7 @@ class Save:
         nonce = secrets.token_hex(16)
         self._header = Header(nonce, length, shortest, starts, layouts, len(self._parts))
 
-    def run(self) -> list[bytes]:
+    def run(self, pacer: Pacer) -> list[bytes]:
         """Queues the records that the store lacks. Returns the keys of all, ancestors first."""
         store, chain, length = self._store, self._chain, self._header.length
         runs = index.walk(store, chain)
@@ -69,7 +70,7 @@ class Save:
         store.touch(records)
         for key, make in records.items():
             if make and key not in store:
-                store.put(key, make(), wait=True)
+                pacer.put(key, make)
         return list(records)
 
     def _records_of(self, run: index.Run) -> Records:

@@ -7,6 +7,9 @@ import time
 import weakref
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import chunk_file
 from .chunk_file import Arrays, DamagedError
 from .folder import Folder
@@ -80,15 +83,16 @@ class ChunkStore:
             self._expected.pop(key, None)
         return is_queued
 
-    def get(self, key: bytes) -> Arrays | None:
+    def get(self, key: bytes, buffer: NDArray[np.uint8] | None = None) -> Arrays | None:
         """The arrays that were put, which the caller must not change, or None.
 
         A damaged file is removed, so that its key can be put again. This does not count as a use.
+        The arrays may be views of `buffer`, which saves the page faults of a new one.
         """
         if chunk := self._queue.chunks.get(key):
             return dict(chunk.arrays)
         try:
-            return chunk_file.read(self._folder.chunk(key), key)
+            return chunk_file.read(self._folder.chunk(key), key, buffer)
         except (DamagedError, OSError) as error:
             self._report(key, error)
         return None

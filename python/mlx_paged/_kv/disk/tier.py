@@ -2,13 +2,14 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..manager import BlockManager
 from ..sequence import PagedSequence
 from ..tokens import Tokens
 from . import index, loading
 from .layout import Layout
+from .pacing import Pacer
 from .saving import Save
 from .store import ChunkStore
 from .writer import log
@@ -37,6 +38,7 @@ class DiskTier:
     ) -> None:
         self._manager, self._layout = manager, Layout(manager, namespace)
         self._store = ChunkStore(directory, max_bytes=max_bytes, max_queued_bytes=_MAX_QUEUED_BYTES)
+        self._pacer = Pacer(self._store, manager._ledger)
         # One thread makes every put and touch, since the store ranks records by their order.
         self._saver = ThreadPoolExecutor(1, "mlx-paged-save")
         self._readers = ThreadPoolExecutor(loading.READ_AHEAD, "mlx-paged-load")
@@ -45,7 +47,13 @@ class DiskTier:
         """A sequence that has evicted tokens is not saved: a record holds tokens without gaps."""
         if sequence.evicted:
             return None
-        return self._saver.submit(_run, Save(self._store, self._layout, tokens, sequence, shortest))
+        save = Save(self._store, self._layout, tokens, sequence, shortest)
+        return self._saver.submit(_run, save, self._pacer)
+
+    def wait(self, work: Future[Any]) -> None:
+        if not work.done():
+            self._pacer.hurry(work)
+            work.result()
 
     def touch(self, saved: Saved) -> None:
         store = self._store
@@ -82,9 +90,10 @@ class DiskTier:
         return None
 
     def flush(self) -> None:
-        self._saver.submit(self._store.flush).result()
+        self.wait(self._saver.submit(self._store.flush))
 
     def close(self) -> None:
+        self._pacer.hurry(Future())
         self._saver.shutdown()
         self._readers.shutdown()
         self._store.close()
@@ -107,9 +116,9 @@ class DiskTier:
         return sequence
 
 
-def _run(save: Save) -> list[bytes]:
+def _run(save: Save, pacer: Pacer) -> list[bytes]:
     try:
-        return save.run()
+        return save.run(pacer)
     except Exception:
         log.exception("Could not save a prefix.")
         return []

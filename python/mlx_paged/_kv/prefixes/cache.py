@@ -11,7 +11,7 @@ import mlx.core as mx
 from ..._base.checks import expect_array, expect_count, outside_tracing
 from ..._base.errors import argument_error
 from ..budget import OutOfBlocksError
-from ..disk.tier import DiskTier, Saved
+from ..disk.tier import DiskTier
 from ..manager import BlockManager
 from ..sequence import PagedSequence
 from ..states import Bundle, handles
@@ -138,11 +138,13 @@ class PrefixCache:
         max_trim = min(fork.max_trim, arrays_max_trim) if bundle else fork.max_trim
         shortest = len(tokens) - max_trim
         self._needs_checkpoints |= shortest > 0
-        saved = self._disk.save(tokens, fork, shortest) if self._disk else None
-        if shortest:
+        entry = self._add(tokens, fork, shortest, len(tokens) if bundle else 0)
+        if self._disk:
+            entry.saved = self._disk.save(tokens, fork, shortest)
+        if self._disk and shortest:
             # The new prefix's keys and values keep their ancestors on disk, but no checkpoint.
             self._touch_on_disk(retention.landmarks(trie.walk(self._root, tokens)[0]))
-        self._add(tokens, fork, shortest, len(tokens) if bundle else 0, saved)
+        self._enforce_limits(tokens, entry)
 
     def match(self, tokens: TokensLike) -> PagedSequence:
         """A new sequence that holds the longest prefix of ``tokens`` from which it can go on.
@@ -187,9 +189,12 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Drops every prefix from memory. Those on disk stay."""
-        root, self._root = self._root, trie.EMPTY
-        for _, entry in trie.Parents(root).entries():
-            _free(entry)
+        entries = [entry for _, entry in trie.Parents(self._root).entries()]
+        for entry in entries:
+            self._wait_for(entry)
+        self._root = trie.EMPTY
+        for entry in entries:
+            entry.sequence.free()
 
     def flush(self) -> None:
         """Returns when all that was inserted is on disk."""
@@ -247,7 +252,10 @@ class PrefixCache:
                 if loaded := self._disk.load(operation, tokens, length, base, shared):
                     sequence, shortest, arrays_length, saved = loaded
                     match = _match(sequence, len(sequence), arrays_length)
-                    self._add(tokens[: len(sequence)], sequence, shortest, arrays_length, saved)
+                    tokens = tokens[: len(sequence)]
+                    entry = self._add(tokens, sequence, shortest, arrays_length)
+                    entry.saved = saved
+                    self._enforce_limits(tokens, entry)
                     return match
             # A load that failed may have made the entry give way.
             length, entry = trie.longest_resumable(*trie.walk(self._root, tokens))
@@ -263,28 +271,32 @@ class PrefixCache:
                 self._disk.touch(entry.saved)
 
     def _add(
-        self,
-        tokens: Tokens,
-        sequence: PagedSequence,
-        shortest: int,
-        arrays_length: int,
-        saved: Saved | None,
-    ) -> None:
+        self, tokens: Tokens, sequence: PagedSequence, shortest: int, arrays_length: int
+    ) -> Entry:
+        """Makes the sequence idle. `_enforce_limits` must follow."""
         now = next(self._clock)
-        entry = Entry(sequence, shortest, arrays_length, now, now, saved)
-        if self._max_bytes is not None and self._ledger.own_bytes(sequence._key) > self._max_bytes:
-            _free(entry)
-            return
-        self._ledger.amend(sequence._key, owner=self._owner, writes=None)
+        entry = Entry(sequence, shortest, arrays_length, now, now)
         path, shared = trie.walk(self._root, tokens)
+        same = path[-1].entry if path[-1].end == shared == len(tokens) else None
+        self._wait_for(same)
+        self._ledger.amend(sequence._key, owner=self._owner, writes=None)
         self._root = trie.with_entry(self._root, tokens, entry)
+        if same:
+            same.sequence.free()
+        return entry
+
+    def _enforce_limits(self, tokens: Tokens, entry: Entry) -> None:
+        path, _ = trie.walk(self._root, tokens)
+        too_large = self._max_bytes is not None and (
+            self._ledger.own_bytes(entry.sequence._key) > self._max_bytes
+        )
+        if too_large:
+            self._drop(path)
+            return
         # Paged blocks are shared with an ancestor, but the caller's arrays would be held twice.
-        for node in path:
-            if node.entry and node.end <= shared:
-                if node.end == len(tokens):
-                    _free(node.entry)
-                elif node.entry.arrays_length and shortest <= node.end:
-                    self._drop(trie.walk(self._root, tokens[: node.end])[0])
+        for node in path[:-1]:
+            if node.entry and node.entry.arrays_length and entry.shortest <= node.end:
+                self._drop(trie.walk(self._root, tokens[: node.end])[0])
         while self._max_prefixes is not None and len(self) > self._max_prefixes:
             self._drop(retention.oldest_covered(self._root) or self._victim_beside(entry))
         while self._max_bytes is not None and self.nbytes > self._max_bytes:
@@ -299,14 +311,14 @@ class PrefixCache:
     def _drop(self, path: Path) -> None:
         entry = path[-1].entry
         assert entry
+        self._wait_for(entry)
         self._root = trie.without_entry(path)
-        _free(entry)
+        entry.sequence.free()
 
-
-def _free(entry: Entry) -> None:
-    if entry.saved:
-        entry.saved.result()  # the blocks are needed until they have been copied out
-    entry.sequence.free()
+    def _wait_for(self, entry: Entry | None) -> None:
+        """Its blocks are needed until they have been copied out for the disk."""
+        if self._disk and entry and entry.saved:
+            self._disk.wait(entry.saved)
 
 
 def _match(sequence: PagedSequence, length: int, arrays_length: int) -> PrefixMatch:

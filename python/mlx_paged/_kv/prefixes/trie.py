@@ -25,7 +25,7 @@ class Entry:
     arrays_length: int  # the tokens that the caller's own arrays stand for, or 0 without any
     inserted_at: int
     used_at: int
-    saved: Saved | None
+    saved: Saved | None = None
 
 
 class Node:
