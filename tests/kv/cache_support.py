@@ -1,6 +1,7 @@
 """A made-up model whose keys, values and states tell which tokens came before them."""
 
 import itertools
+import operator
 import os
 import sys
 
@@ -100,6 +101,10 @@ def keep(manager, prefixes, *prompts):
 def text(length, seed=0):
     """Tokens that begin with the seed, so that two texts share nothing."""
     return [seed, *np.random.default_rng(seed).integers(1000, size=length).tolist()][:length]
+
+
+def shared_length(a, b):
+    return len(list(itertools.takewhile(bool, map(operator.eq, a, b))))
 
 
 def interrupted(call, is_the_place):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import tracemalloc
 
 import mlx.core as mx
@@ -19,6 +18,7 @@ from cache_support import (
     keep,
     make_manager,
     matched,
+    shared_length,
     text,
 )
 
@@ -46,7 +46,7 @@ def test_matches_are_the_longest_that_can_go_on(kind):
         prefixes.insert(tokens, sequence)
         kept[tuple(tokens)] = len(tokens) - sequence.max_trim
         tokens = near_one_that_is_kept()
-        shared = {each: len(os.path.commonprefix([each, tuple(tokens)])) for each in kept}
+        shared = {each: shared_length(each, tokens) for each in kept}
         longest = max(length for each, length in shared.items() if length >= kept[each])
         assert matched(manager, prefixes, tokens) == longest
     assert len(prefixes) == len(kept) - 1
@@ -261,3 +261,20 @@ def test_bad_calls_change_nothing():
             call()
     prefixes.insert([], manager.new_sequence())
     assert (len(prefixes), matched(manager, prefixes, text(5))) == (1, 5)
+
+
+def test_a_large_full_cache_seldom_resizes_its_pools(monkeypatch, calls):
+    def resizes(large_budget):
+        monkeypatch.setattr("mlx_paged._kv.budget._LARGE_BUDGET", large_budget)
+        states, rng = [mp.StateSpec((20 * STATE_BYTES,), mx.uint8)], np.random.default_rng(0)
+        manager = make_manager(states=states, max_bytes=2000 * BLOCK_BYTES)
+        prefixes = mp.PrefixCache(manager)
+        for number in range(200):
+            if number == 100:
+                calls.clear()
+            manager.append([sequence := manager.new_sequence()], length := rng.integers(4, 300))
+            prefixes.insert([number] * length, sequence)
+        assert manager.used_bytes > 0.85 * manager.max_bytes
+        return calls["resize"]
+
+    assert resizes(large_budget=0) < resizes(large_budget=2**30) / 4

@@ -18,6 +18,7 @@ from cache_support import (
     keep,
     make_manager,
     matched,
+    shared_length,
     text,
 )
 from disk_support import disk_bytes, paused_writes
@@ -63,7 +64,7 @@ def test_matches_after_a_restart(restart, kind):
         manager, prefixes = restart(manager=make_manager(kind, block_size=rng.choice([1, 4, 7])))
         for _ in range(5):
             tokens = near_one_that_is_kept()
-            shared = [(len(os.path.commonprefix([each, tokens])), len(each)) for each in kept]
+            shared = [(shared_length(each, tokens), len(each)) for each in kept]
             exact = max(length for length, whole in shared if length == whole)
             most = exact if manager.states else max(shared)[0]
             assert (most if kind == "full" else exact) <= matched(manager, prefixes, tokens) <= most

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from lm_support import alone, assert_agree, feed, make_model, make_prompt, stock_alone, stream
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_paged as mp
@@ -35,7 +35,8 @@ def test_a_cache_goes_on_after_a_restart(install, tmp_path, family, partial):
     model, manager, prefixes = start()
     with prefixes:
         for tokens, length in ((prompt[:25], partial), (prompt, 30), (prompt, 30)):
-            assert _prefixes.restore(prefixes, tokens, cache := make_prompt_cache(model)) == length
+            cache = make_prompt_cache(model)
+            assert _prefixes.restore(prefixes, tokens, cache) == length
             assert_agree(alone(model, prompt[length:], prompt_cache=cache), expected)
 
 
@@ -43,7 +44,8 @@ def test_the_namespace_follows_the_model(install):
     handle = install(model := make_model())
     names = [handle.namespace]
     alone(model, [1, 2])
-    assert handle.namespace == install(twin := make_model()).namespace == names[0] and twin
+    twin = make_model()
+    assert handle.namespace == install(twin).namespace == names[0]
     model.layers[1].mlp.up_proj.weight[0, 0] += 1e-3
     names.append(handle.namespace)
     model.layers[0].self_attn.rope.base += 1
@@ -69,6 +71,19 @@ def test_what_is_counted_is_what_mlx_holds(fast_backend, install):
     blocks = sum(layer[1].nbytes for cache in kept for layer in cache)
     assert handle.used_bytes == 10 * state_bytes + blocks
     assert mx.get_active_memory() - before == pytest.approx(handle.reserved_bytes, rel=0.05)
+
+
+def test_a_caller_may_put_states_back_and_trim_the_rest(install):
+    expected, prompt = stock_alone("lfm2", 12), make_prompt(12)
+    install(model := make_model("lfm2"))
+    recurrent, paged = cache = make_prompt_cache(model)
+    feed(model, cache, prompt[:7])
+    states = list(recurrent.cache)
+    feed(model, cache, [1, 2, 3])
+    assert trim_prompt_cache(cache, 3) == 0
+    recurrent.cache = states
+    assert paged.is_trimmable() and paged.trim(3) == 3
+    assert_agree(alone(model, prompt[7:], prompt_cache=cache), expected)
 
 
 def fail_in_the_sampler(model, cache):

@@ -22,6 +22,11 @@ _LEAST_GROWTH = 256
 # A pool shrinks only when it is this many times too large, so that it does not go back and forth.
 _OVERSIZE = 3
 
+# Moving free blocks between pools copies them, and a full prefix cache would ask for that at every
+# request. So above this fraction of a large budget, idle prefixes give way instead.
+_CROWDED_FRACTION = 0.9
+_LARGE_BUDGET = 2**30
+
 # A preallocated budget is divided as sequences of this length would divide it.
 _TYPICAL_LENGTH = 8192
 
@@ -139,13 +144,30 @@ class Budget:
 
     def _afford(self, operation: str, ask: Question) -> Demand:
         """Idle sequences give way one by one until the change fits, and none does in vain."""
-        if (peak := self._peak(demand := ask(False))) > self.max_bytes:
+        if self._peak(demand := ask(False)) > self.max_bytes:
             self.check(operation, ask)
-            while (peak := self._peak(demand := ask(False))) > self.max_bytes:
-                if not any(cache.evict() for cache in self.prefix_caches):
+            while self._peak(demand := ask(False)) > self.max_bytes:
+                if not self._evict():
                     raise self._refusal(operation, demand)
-        self.peak_bytes = max(self.peak_bytes, peak)
+        if self._is_crowded(demand) and not self._is_crowded(ask(True)):
+            while self._is_crowded(demand) and self._evict():
+                demand = ask(False)
+        self.peak_bytes = max(self.peak_bytes, self._peak(demand))
         return demand
+
+    def _evict(self) -> bool:
+        return any(cache.evict() for cache in self.prefix_caches)
+
+    def _is_crowded(self, demand: Demand) -> bool:
+        """Whether one large pool would have to shrink, for the sake of the last few blocks."""
+        if (
+            self.max_bytes < _LARGE_BUDGET
+            or self._peak(demand) < _CROWDED_FRACTION * self.max_bytes
+        ):
+            return False
+        during, after = demand
+        blocks = list(map(max, self._ledger.reserved().blocks, during.blocks, after.blocks))
+        return self._ledger.bytes_of(Load(blocks, after.state_bytes)) > self.max_bytes
 
     def _refusal(self, operation: str, demand: Demand) -> OutOfBlocksError:
         needed, used = self._peak(demand), self._ledger.bytes_of(self._ledger.used(True))

@@ -41,9 +41,13 @@ class PagedSequence:
 
         That is all, until a window or eviction frees blocks. With recurrent states it is 0.
         """
-        length, tables, *_ = self._holding("PagedSequence.max_trim")
-        if self._ledger.states.specs:
-            return 0
+        self._holding("PagedSequence.max_trim")
+        return 0 if self._ledger.states.specs else self.max_kv_trim
+
+    @property
+    def max_kv_trim(self) -> int:
+        """As :attr:`max_trim`, for keys and values alone."""
+        length, tables, *_ = self._holding("PagedSequence.max_kv_trim")
         pairs = zip(self._ledger.groups, tables, strict=True)
         return length - max((group.shortest_length(table) for group, table in pairs), default=0)
 
@@ -80,18 +84,22 @@ class PagedSequence:
         """A sequence with the same tokens. The two share each block until one writes to it."""
         return self._prefix(self._holding("PagedSequence.fork").length)
 
-    def trim(self, count: int) -> None:
-        """Removes the last ``count`` tokens."""
+    def trim(self, count: int, *, kv_only: bool = False) -> None:
+        """Removes the last ``count`` tokens.
+
+        With ``kv_only``, recurrent states stay as they are, for the caller to put back.
+        """
         operation = "PagedSequence.trim"
         length = self._holding(operation).length
         count = expect_count(operation, "count", count, least=0)
-        if count > self.max_trim:
+        most = self.max_kv_trim if kv_only else self.max_trim
+        if count > most:
             cause = "eviction" if self.evicted else "a window"
             reason = f", and {cause} has freed the older ones"
-            if self._ledger.states.specs:
+            if self._ledger.states.specs and not kv_only:
                 reason = ", and its recurrent states cannot go back"
             raise ValueError(
-                f"[{operation}] count must be at most {self.max_trim}, but is {count}: the "
+                f"[{operation}] count must be at most {most}, but is {count}: the "
                 f"sequence has {length} tokens{'' if count > length else reason}."
             )
         if count:

@@ -119,7 +119,7 @@ class PagedCache:
 
     def is_trimmable(self) -> bool:
         """mlx-lm takes this to mean: by any amount."""
-        return all(sequence.max_trim == len(sequence) for sequence in self.rows.sequences)
+        return all(sequence.max_kv_trim == len(sequence) for sequence in self.rows.sequences)
 
     def trim(self, n: int) -> int:
         return self.rows.change(self.layer, f"trim({n})", self.rows.trim, n)

@@ -145,14 +145,14 @@ class Rows:
         return step
 
     def max_trim(self, wanted: int) -> int | None:
-        """The tokens that trimming `wanted` removes, or None if a window or state forbids it."""
+        """The tokens that trimming `wanted` removes, or None if a window is in the way."""
         count = max(min(wanted, *map(len, self.sequences)), 0)
-        too_short = [sequence for sequence in self.sequences if count > sequence.max_trim]
+        too_short = [sequence for sequence in self.sequences if count > sequence.max_kv_trim]
         # Speculative decoding would not notice a trim that did nothing.
         if any(sequence.evicted for sequence in too_short):
             raise ValueError(
                 f"[mlx_paged.lm] {count} tokens cannot be trimmed: after an eviction, this cache "
-                f"can take back {min(sequence.max_trim for sequence in too_short)}. Trim fewer, "
+                f"can take back {min(sequence.max_kv_trim for sequence in too_short)}. Trim fewer, "
                 "draft fewer, or raise the eviction's recent."
             )
         return None if too_short else count
@@ -160,7 +160,7 @@ class Rows:
     def trim(self, wanted: int) -> int:
         count = self.max_trim(wanted) or 0
         for sequence in self.sequences:
-            sequence.trim(count)
+            sequence.trim(count, kv_only=True)  # recurrent states are in mlx-lm's own caches
         return count
 
     def keep(self, indices: Sequence[int]) -> None:

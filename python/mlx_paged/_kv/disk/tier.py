@@ -41,6 +41,7 @@ class DiskTier:
         self._pacer = Pacer(self._store, manager._ledger)
         # One thread makes every put and touch, since the store ranks records by their order.
         self._saver = ThreadPoolExecutor(1, "mlx-paged-save")
+        self._last_save: Saved | None = None
         self._readers = ThreadPoolExecutor(loading.READ_AHEAD, "mlx-paged-load")
 
     def save(self, tokens: Tokens, sequence: PagedSequence, shortest: int) -> Saved | None:
@@ -48,7 +49,8 @@ class DiskTier:
         if sequence.evicted:
             return None
         save = Save(self._store, self._layout, tokens, sequence, shortest)
-        return self._saver.submit(_run, save, self._pacer)
+        self._last_save = self._saver.submit(_run, save, self._pacer)
+        return self._last_save
 
     def wait(self, work: Future[Any]) -> None:
         if not work.done():
@@ -90,7 +92,9 @@ class DiskTier:
         return None
 
     def flush(self) -> None:
-        self.wait(self._saver.submit(self._store.flush))
+        if self._last_save:
+            self.wait(self._last_save)
+        self._store.flush()
 
     def close(self) -> None:
         self._pacer.hurry(Future())
