@@ -1,7 +1,7 @@
 """The prefix cache: look-ups, loading, the cost of writing to decoding, and memory."""
 
 import argparse
-import contextlib
+import functools
 import itertools
 import statistics
 import tempfile
@@ -63,28 +63,31 @@ def extend(manager: mp.BlockManager, sequence: mp.PagedSequence, count: int) -> 
 
 def look_ups() -> None:
     """Prompts of 32k share all but their last 64 tokens, or leave one chat at 1,000 places."""
-    header("Model", "Prefixes", "Among 10, us", "Among 1,000, us", "Ratio", "Host, MB")
-    chat = np.random.default_rng(0).integers(10**5, size=2**15).tolist()
+    header("Model", "Prefixes", "Tokens", "Among 10, us", "Among 1,000, us", "Ratio", "Host, MB")
+    for kind, is_nested in itertools.product(TINY, (False, True)):
+        (few, _, _), (many, tokens, held) = (filled(kind, is_nested, n) for n in (10, 1000))
+        for form, given in (("List", tokens.tolist()), ("Array", tokens)):
+            calls = (functools.partial(prefixes.match, given) for prefixes in (few, many))
+            a, b = medians(*(functools.partial(seconds, call) for call in calls), rounds=101)
+            shape = "Along one chat" if is_nested else "One system prompt"
+            row(kind, shape, form, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", f"{b / a:.2f}", held // MB)
 
-    def prepare(kind: str, is_comb: bool, count: int) -> tuple[Callable[[], float], int]:
-        manager = mp.BlockManager(**TINY[kind])
-        prefixes, trunk = mp.PrefixCache(manager), manager.new_sequence()
-        tracemalloc.start()
-        for number in range(count):
-            shared = (len(chat) - 64) * (number + 1) // count if is_comb else len(chat) - 64
-            tokens = chat[:shared] + [-1 - number] * 64
-            extend(manager, trunk, shared - len(trunk))
-            prefixes.insert(tokens, extend(manager, trunk.fork(), 64))
-        held, _ = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        assert len(prefixes.match(tokens)) == len(tokens)
-        return lambda: seconds(lambda: prefixes.match(tokens)), held
 
-    for kind, is_comb in itertools.product(TINY, (False, True)):
-        (few, _), (many, held) = prepare(kind, is_comb, 10), prepare(kind, is_comb, 1000)
-        a, b = medians(few, many, rounds=101)
-        shape = "Along one chat" if is_comb else "One system prompt"
-        row(kind, shape, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", f"{b / a:.2f}", f"{held / MB:.0f}")
+def filled(kind: str, is_nested: bool, count: int) -> tuple[mp.PrefixCache, Any, int]:
+    """A cache, the tokens of its longest prefix, and the host's memory for all of it."""
+    chat = np.random.default_rng(0).integers(10**5, size=2**15 - 64)
+    manager = mp.BlockManager(**TINY[kind])
+    prefixes, trunk = mp.PrefixCache(manager), manager.new_sequence()
+    tracemalloc.start()
+    for number in range(1, count + 1):
+        shared = len(chat) * number // count if is_nested else len(chat)
+        tokens = np.concatenate([chat[:shared], np.full(64, number - count - 1)])
+        extend(manager, trunk, shared - len(trunk))
+        prefixes.insert(tokens, extend(manager, trunk.fork(), 64))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(prefixes.match(tokens)) == len(tokens)
+    return prefixes, tokens, held
 
 
 def loading() -> None:
@@ -97,8 +100,8 @@ def loading() -> None:
 
 
 def load_from(directory: Path, kind: str, kv_cache_dtype: str, length: int = 4096) -> None:
-    options, tokens = REAL[kind] | {"kv_cache_dtype": kv_cache_dtype}, list(range(length))
-    manager = mp.BlockManager(**options)
+    options: dict[str, Any] = {**REAL[kind], "kv_cache_dtype": kv_cache_dtype}
+    manager, tokens = mp.BlockManager(**options), list(range(length))
     with mp.PrefixCache(manager, directory=directory) as prefixes:
         prefixes.insert(tokens, extend(manager, manager.new_sequence(), length))
     files = list(directory.rglob("*.safetensors"))
@@ -121,7 +124,8 @@ def load_from(directory: Path, kind: str, kv_cache_dtype: str, length: int = 409
 
 def writing(steps: int = 40) -> None:
     """Each step reads 100 MB of weights and a context of 512, in every layer of a full model."""
-    header("Written while decoding", "MB/s", "Step, ms", "With a directory", "Ratio", "Host, MB")
+    speed_names = "Written meanwhile, MB/s", "In flush, MB/s"
+    header("Inserted, MB", "Step, ms", "With a directory", "Ratio", *speed_names, "Host's peak, MB")
     weights = mx.random.normal((28, 1024, 1024))
     manager = mp.BlockManager(**REAL["Full"], max_bytes=1200 * MB, preallocate=True)
     context = extend(manager, manager.new_sequence(), 512)
@@ -134,35 +138,38 @@ def writing(steps: int = 40) -> None:
             x = step.attend(layer, rows).reshape(1, -1).astype(mx.float32)
         mx.eval(x)
 
-    for length in (256, 1024, 8192):
-        prompt, held, written = extend(manager, manager.new_sequence(), length), [], []
+    def step_seconds(prompt: mp.PagedSequence, has_disk: bool) -> float:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mp.PrefixCache(manager, directory=folder if has_disk else None) as prefixes,
+        ):
+            sequence, start = context.fork(), time.perf_counter()
+            prefixes.insert(range(len(prompt)), prompt)
+            for _ in range(steps):
+                decode(sequence)
+            taken = time.perf_counter() - start
+            if has_disk:
+                written = sum(file.stat().st_size for file in Path(folder).rglob("*.safetensors"))
+                size = prompt.layer_bytes(0) * len(weights)
+                speeds.append((written / taken, max(size - written, 0) / seconds(prefixes.flush)))
+        return taken / steps
 
-        def run(
-            has_disk: bool, prompt: Any = prompt, held: Any = held, written: Any = written
-        ) -> float:
-            with contextlib.ExitStack() as stack:
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                prefixes = mp.PrefixCache(manager, directory=folder if has_disk else None)
-                stack.enter_context(prefixes)
-                sequence, start = context.fork(), time.perf_counter()
-                prefixes.insert(range(len(prompt)), prompt)
-                for _ in range(steps):
-                    decode(sequence)
-                taken = time.perf_counter() - start
-                if has_disk:
-                    size = sum(f.stat().st_size for f in Path(folder).rglob("*.safetensors"))
-                    written.append(size / taken)
-            return taken / steps
-
-        without, with_disk = medians(lambda: run(False), lambda: run(True))
-        speed = statistics.median(written)
+    for length in (256, 8192):
+        prompt = extend(manager, manager.new_sequence(), length)
+        speeds: list[tuple[float, float]] = []
+        without, with_disk = medians(
+            *(functools.partial(step_seconds, prompt, has_disk) for has_disk in (False, True))
+        )
+        decoding, flushing = (statistics.median(each) / MB for each in zip(*speeds, strict=True))
         tracemalloc.start()
-        run(True)
+        step_seconds(prompt, True)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        what = f"{length:,} tokens, {prompt.layer_bytes(0) * len(weights) // MB} MB"
-        times = (f"{each * 1e3:.1f}" for each in (without, with_disk))
-        row(what, f"{speed / MB:.0f}", *times, f"{with_disk / without:.2f}", peak // MB)
+        row(
+            prompt.layer_bytes(0) * len(weights) // MB,
+            *(f"{each * 1e3:.1f}" for each in (without, with_disk)),
+            *(f"{with_disk / without:.2f}", f"{decoding:.0f}", f"{flushing:.0f}", peak // MB),
+        )
         prompt.free()
 
 

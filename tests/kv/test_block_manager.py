@@ -312,7 +312,7 @@ def test_decoding_in_mlxs_layout(fast_backend, length):
     manager = make_manager(SPEC, SPEC)
     batch = [first := filled(manager, [2] * length), first.fork()]
     step, q = manager.append(batch), mx.zeros((2, 1, 1, 8))
-    with pytest.raises(ValueError, match=r"v must be \[2, 1, 1, 8\]"):
+    with pytest.raises(ValueError, match=r"but have \(\(2, 1, 1, 8\), \(1, 1, 1, 8\)\)"):
         step.write_decode(0, q, q[:1])
     for layer in range(2):
         step.write_decode(layer, -as_rows([4, 8], layer)[:, None], as_rows([4, 8], layer)[:, None])

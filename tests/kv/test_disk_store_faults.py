@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import filelock
+import numpy as np
 import pytest
 from cache_support import interrupted, nth_line
 from disk_support import (
@@ -23,6 +24,8 @@ from disk_support import (
     room_for,
     stores_fixture,  # noqa: F401
 )
+
+from mlx_paged._kv.disk.store import MissingError
 
 
 def drafts(directory):
@@ -43,6 +46,28 @@ def test_every_changed_bit_and_every_cut_is_caught(stores, tmp_path, caplog):
     assert len(caplog.records) == len(damaged)
     fill(store, [0])
     assert_holds(store, [0])
+
+
+def test_a_stream_ends_with_an_error_at_any_damage(stores, tmp_path):
+    store, path, rows = stores(), file_of(tmp_path, 0), np.arange(20, dtype=np.uint8)
+
+    def streamed(sizes=(12, 8)):
+        return [piece.tolist() for piece in store.stream(key(0), list(sizes))]
+
+    with paused_writes():
+        store.put(key(0), {"rows": rows}, wait=True)
+        from_the_queue = streamed()
+    store.flush()
+    assert streamed() == from_the_queue == [list(range(12)), list(range(12, 20))]
+    whole = path.read_bytes()
+    damaged = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(len(whole))]
+    damaged += [whole[:length] for length in range(len(whole))] + [whole + b"\0"]
+    cases = [(contents, (12, 8)) for contents in damaged] + [(whole, (12, 7)), (whole, (12, 99))]
+    for contents, sizes in cases:
+        path.write_bytes(contents)
+        with pytest.raises(MissingError):
+            streamed(sizes)
+        assert key(0) not in store
 
 
 def test_a_file_under_another_name_is_caught_and_its_room_is_free_again(stores, tmp_path, caplog):

@@ -1,5 +1,6 @@
 """Prefixes outlive the process, and whatever happens to their files at most shortens a match."""
 
+import concurrent.futures
 import errno
 import os
 import stat
@@ -26,7 +27,7 @@ from support import same_bits
 
 import mlx_paged as mp
 from benchmarks.kv import kills
-from mlx_paged._kv.disk import layout, saving
+from mlx_paged._kv.disk import layout, pacing, saving
 
 
 @pytest.fixture
@@ -197,6 +198,18 @@ def test_insert_does_not_wait_but_giving_way_does(restart, monkeypatch):
     computed(manager, text(160, 1))
     assert len(prefixes) == 0
     assert matched(*restart(), text(100)) == 100
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_writing_rests_while_steps_run(restart, tmp_path, monkeypatch, is_idle):
+    monkeypatch.setattr(pacing, "_IDLE_AFTER_S", 0 if is_idle else 10**4)
+    monkeypatch.setattr(pacing, "_REST_FACTOR", 10**9)
+    manager, prefixes = restart()
+    keep(manager, prefixes, text(100))
+    has_finished = concurrent.futures.wait([prefixes._disk._last_save], 60 if is_idle else 0.1).done
+    assert has_finished if is_idle else len(files(tmp_path)) <= 1
+    prefixes.flush()
+    assert len(files(tmp_path)) == 1 + 7
 
 
 def test_what_does_not_fit_in_memory_is_not_loaded(restart):

@@ -51,7 +51,7 @@ class GroupStep:
     """What a step looks like to the layers of one group."""
 
     def __init__(self, group: BlockGroup, growths: list[Growth], rows: Rows, writes: Writes):
-        self.group, self._rows, self._results = group, rows, writes.results
+        self.group, self._rows, self.results = group, rows, writes.results
         self._counts, self._offsets, self._cu_seqlens = rows.counts, rows.offsets, rows.cu_seqlens
         self.tables = [table for table, _, _ in growths]
         # Released blocks are left out, and lengths count from the first that is held. No score
@@ -63,9 +63,6 @@ class GroupStep:
         self._plans: dict[object, AttentionPlan] = {}
         # Writes of `[S, Hkv, 1, D]` that wait for `decode`, which saves the host a call.
         self.deferred: dict[int, tuple[mx.array, mx.array]] = {}
-
-    def has_written(self, layer: int) -> bool:
-        return layer in self._results or layer in self.deferred
 
     def write(self, layer: int, k: mx.array, v: mx.array) -> None:
         self.group.pools[layer].write(k, v, self.slots)
@@ -117,7 +114,7 @@ class GroupStep:
         return _indices(self._host_tables[rows, columns] * self.group.block_size + places)
 
     def _record(self, layer: int) -> None:
-        self._results[layer] = self.group.pools[layer]._arrays[0]
+        self.results[layer] = self.group.pools[layer]._arrays[0]
         self.deferred.pop(layer, None)
 
     def _plan(
@@ -278,15 +275,17 @@ class BatchStep:
         part = self._part(operation, layer)
         # The write may be put off, and then it would be too late to refuse it.
         spec, count = part.group.pools.specs[layer], len(self._rows.counts)
-        for name, rows, size in (("k", k, spec.head_dim), ("v", v, spec.v_head_dim)):
-            shape = count, spec.num_kv_heads, 1, size or spec.head_dim
-            expect_array(operation, name, rows)
-            if rows.shape != shape or rows.dtype != spec.dtype or not self._rows.is_decode:
-                raise ValueError(
-                    f"[{operation}] {name} must be {list(shape)} in {spec.dtype}, in a step of one "
-                    f"token each, but is {list(rows.shape)} in {rows.dtype}, in a step of "
-                    f"{self._rows.counts}."
-                )
+        expected = (
+            (count, spec.num_kv_heads, 1, spec.head_dim),
+            (count, spec.num_kv_heads, 1, spec.v_head_dim or spec.head_dim),
+        )
+        shapes = expect_array(operation, "k", k).shape, expect_array(operation, "v", v).shape
+        if not (shapes == expected and k.dtype == v.dtype == spec.dtype and self._rows.is_decode):
+            raise ValueError(
+                f"[{operation}] k and v must have the shapes {expected} in {spec.dtype}, in a step "
+                f"of one token each, but have {shapes} in {k.dtype} and {v.dtype}, in a step of "
+                f"{self._rows.counts}."
+            )
         if part.fuses:
             part.deferred[layer] = k, v
         else:
@@ -338,7 +337,7 @@ class BatchStep:
                 f"[{operation}] q must have a row for each of the step's {total} tokens, but has "
                 f"shape {q.shape}."
             )
-        if not part.has_written(layer):
+        if layer not in part.deferred and layer not in part.results:
             raise ValueError(
                 f"[{operation}] Layer {layer} has not been written in this step, so its new slots "
                 "hold other tokens. Call write first."

@@ -12,7 +12,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import mlx.core as mx
@@ -302,9 +302,9 @@ class Ledger:
         return self.groups[index].pools.read_stored(*self._slots(key, index, tokens))
 
     def write_stored(
-        self, key: Key, index: int, tokens: range, stored: Bytes, skipped: int
+        self, key: Key, index: int, tokens: range, planes: Iterable[Bytes], skipped: int
     ) -> None:
-        self.groups[index].pools.write_stored(*self._slots(key, index, tokens), stored, skipped)
+        self.groups[index].pools.write_stored(*self._slots(key, index, tokens), planes, skipped)
 
     def pending_arrays(self) -> list[mx.array]:
         self.claim()

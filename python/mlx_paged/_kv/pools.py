@@ -1,7 +1,7 @@
 """The memory of a group's blocks: one pool for each layer."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -99,41 +99,41 @@ class Pools(dict[int, KVPool]):
                 self._map(layer)
             self._is_mapped = True
 
-    def read_stored(self, blocks: Blocks, slots: range) -> Bytes:
-        """Copies the tokens' bytes as they are stored. Their writes must have been evaluated.
+    def plane_sizes(self, tokens: int) -> list[int]:
+        """A plane is so many tokens of one of a layer's arrays, as `[Hkv, tokens, bytes]`."""
+        return [tokens * view.shape[1] * view.shape[3] for view in self._views()]
 
-        `slots` counts from the start of `blocks`. The result has each array of each layer in turn,
-        as `[Hkv, tokens, bytes]`.
+    def read_stored(self, blocks: Blocks, slots: range) -> Bytes:
+        """Copies the tokens' planes, one after another. Their writes must have been evaluated.
+
+        `slots` counts from the start of `blocks`.
         """
-        stored = np.empty(len(slots) * self._token_bytes(), np.uint8)
-        for view, in_pool, rows in self._pieces(blocks, slots, stored, 0):
+        bounds = np.cumsum(self.plane_sizes(len(slots)))
+        stored = np.empty(bounds[-1], np.uint8)
+        for view, in_pool, rows in self._pieces(blocks, slots, np.split(stored, bounds[:-1]), 0):
             rows[...] = view[in_pool]
         return stored
 
-    def write_stored(self, blocks: Blocks, slots: range, stored: Bytes, skipped: int) -> None:
-        """The reverse, without the first tokens of `stored`. Nothing may be pending on a pool."""
-        for view, in_pool, rows in self._pieces(blocks, slots, stored, skipped):
+    def write_stored(
+        self, blocks: Blocks, slots: range, planes: Iterable[Bytes], skipped: int
+    ) -> None:
+        """The reverse, without each plane's first tokens. Nothing may be pending on a pool."""
+        for view, in_pool, rows in self._pieces(blocks, slots, planes, skipped):
             view[in_pool] = rows
 
     def _views(self) -> list[Bytes]:
         return [view for layer in self.specs for view in self._host_views[layer]]
 
-    def _token_bytes(self) -> int:
-        return sum(view.shape[1] * view.shape[3] for view in self._views())
-
     def _pieces(
-        self, blocks: Blocks, slots: range, stored: Bytes, skipped: int
+        self, blocks: Blocks, slots: range, planes: Iterable[Bytes], skipped: int
     ) -> Iterator[tuple[Bytes, PoolIndex, Bytes]]:
-        """A pool's array, an index into it, and the same tokens as a view of `stored`."""
+        """A pool's array, an index into it, and the same tokens as a view of their plane."""
         rectangles = list(_rectangles(blocks, slots, self.block_size, skipped))
-        count, end = len(stored) // self._token_bytes(), 0
-        for view in self._views():
+        for view, plane in zip(self._views(), planes, strict=True):
             _, heads, _, width = view.shape
-            start, end = end, end + heads * count * width
-            plane = stored[start:end].reshape(heads, count, width)
             for in_pool, block_count, tokens in rectangles:
-                rows = plane[:, tokens].reshape(heads, block_count, -1, width)
-                yield view, in_pool, rows.swapaxes(0, 1)
+                rows = plane.reshape(heads, -1, width)[:, tokens]
+                yield view, in_pool, rows.reshape(heads, block_count, -1, width).swapaxes(0, 1)
 
     def _map(self, layer: int) -> None:
         self._host_views[layer] = [

@@ -6,7 +6,7 @@ so the header is made and read here.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,25 +60,16 @@ def encode(key: bytes, arrays: Arrays) -> list[memoryview]:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     header = memoryview(bytearray(len(text).to_bytes(_LENGTH_BYTES, "little") + text))
-    header[_CHECKSUM_START:_CHECKSUM_END] = _checksum(header, *data)
+    header[_CHECKSUM_START:_CHECKSUM_END] = _digest(header, *data).hexdigest().encode()
     return [header, *data]
 
 
-def read(path: str, key: bytes, buffer: NDArray[np.uint8] | None = None) -> Arrays:
-    """The arrays are views of one buffer: the one that is given, if the file fits in it."""
+def read(path: str, key: bytes) -> Arrays:
+    """The arrays are views of one buffer, which the file is read straight into."""
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if buffer is None or len(buffer) < size:
-            buffer = np.empty(size, np.uint8)
-        contents = buffer[: file.readinto(buffer[:size].data)]
-    if contents[_CHECKSUM_START:_CHECKSUM_END].tobytes() != _checksum(contents.data):
-        raise DamagedError("its contents do not match their checksum")
-
-    data_start = _LENGTH_BYTES + int.from_bytes(contents[:_LENGTH_BYTES].tobytes(), "little")
-    entries = json.loads(contents[_LENGTH_BYTES:data_start].tobytes())
-    metadata = entries.pop(_METADATA)
-    if (metadata["format"], metadata["key"]) != (FORMAT, key.hex()):
-        raise DamagedError("it was written under another name")
+        contents = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
+        contents = contents[: file.readinto(contents.data)]
+    data_start, entries = _checked_header(contents.data, _digest(contents.data), key)
     return {
         name: np.ndarray(
             entry["shape"], _DTYPES[entry["dtype"]], contents, data_start + entry["data_offsets"][0]
@@ -87,9 +78,43 @@ def read(path: str, key: bytes, buffer: NDArray[np.uint8] | None = None) -> Arra
     }
 
 
-def _checksum(first: memoryview, *rest: memoryview) -> bytes:
+def stream(path: str, key: bytes, sizes: list[int]) -> Iterator[NDArray[np.uint8]]:
+    """The data in pieces of these sizes, which are known to be whole only after the last.
+
+    All pass through one small buffer that stays in the processor's cache, so that to read, check
+    and copy them costs little more than one copy.
+    """
+    buffer = np.empty(max(sizes), np.uint8)
+    with open(path, "rb") as file:
+        header = memoryview(file.read(max(os.fstat(file.fileno()).st_size - sum(sizes), 0)))
+        digest = _digest(header)
+        for size in sizes:
+            piece = buffer[:size]
+            digest.update(piece.data[: file.readinto(piece.data)])
+            yield piece
+    if _checked_header(header, digest, key)[0] != len(header):
+        raise DamagedError("its data have another size")
+
+
+def _checked_header(
+    start: memoryview, digest: xxhash.xxh3_128, key: bytes
+) -> tuple[int, dict[str, Any]]:
+    """Where the data begin, and the arrays' entries. `digest` has seen the whole file."""
+    if start[_CHECKSUM_START:_CHECKSUM_END] != digest.hexdigest().encode():
+        raise DamagedError("its contents do not match their checksum")
+    data_start = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if data_start > len(start):
+        raise DamagedError("its data have another size")
+    entries = json.loads(bytes(start[_LENGTH_BYTES:data_start]))
+    metadata = entries.pop(_METADATA)
+    if (metadata["format"], metadata["key"]) != (FORMAT, key.hex()):
+        raise DamagedError("it was written under another name")
+    return data_start, entries
+
+
+def _digest(first: memoryview, *rest: memoryview) -> xxhash.xxh3_128:
     """Covers every byte of a file but the checksum's own digits."""
     digest = xxhash.xxh3_128()
     for piece in (first[:_CHECKSUM_START], first[_CHECKSUM_END:], *rest):
         digest.update(piece)
-    return digest.hexdigest().encode()
+    return digest

@@ -63,11 +63,11 @@ class Run(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The keys and values of the layers that keep every token. It may hold more than `tokens`."""
+    """Keys and values of the layers that keep every token."""
 
     key: bytes
     tokens: range
-    is_whole: bool  # whether it holds no more
+    shared: range  # those of its tokens that the walk followed
 
 
 def walk(store: ChunkStore, chain: Chain) -> list[Run]:
@@ -89,9 +89,9 @@ def chunks_of(store: ChunkStore, chain: Chain, run: Run, size: int) -> Iterator[
         key = run.chain.chunk_key(tokens.start, tokens.stop)
         shared = range(tokens.start, min(tokens.stop, run.stop))
         if shared == tokens or key in store:
-            yield Chunk(key, shared, shared == tokens)
+            yield Chunk(key, tokens, shared)
         else:  # The run's own chunk is gone, and this prefix could write again only its part.
-            yield Chunk(chain.chunk_key(shared.start, shared.stop), shared, True)
+            yield Chunk(chain.chunk_key(shared.start, shared.stop), shared, shared)
 
 
 def checkpoints(

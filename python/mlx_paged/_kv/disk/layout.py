@@ -10,6 +10,7 @@ from ..tokens import Tokens
 from .checkpoint import Header
 from .chunk_file import FORMAT, Arrays
 from .index import Chain, cut
+from .store import ChunkStore
 
 # A record holds at most about this much, which bounds the memory of a read or a write.
 MAX_RECORD_BYTES = 16 * 2**20
@@ -54,11 +55,11 @@ class Layout:
         """Copies a record out of the pools."""
         return {"rows": self._ledger.read_stored(key, span.group, span.tokens)}
 
-    def write(self, key: Key, span: Span, record: Arrays, wanted: range) -> None:
-        """Copies those of a record's tokens that are wanted into the pools."""
-        tokens = range(max(span.tokens.start, wanted.start), min(span.tokens.stop, wanted.stop))
+    def write(self, key: Key, span: Span, store: ChunkStore, tokens: range) -> None:
+        """Copies some of a record's tokens into the pools."""
+        sizes = self._ledger.groups[span.group].pools.plane_sizes(len(span.tokens))
         skipped = tokens.start - span.tokens.start
-        self._ledger.write_stored(key, span.group, tokens, record["rows"], skipped)
+        self._ledger.write_stored(key, span.group, tokens, store.stream(span.key, sizes), skipped)
 
 
 def _record_tokens(token_bytes: int) -> int:

@@ -79,8 +79,8 @@ class Save:
         records: Records = {self._chain.run_key(run.start): record.copy}
         if (group := self._layout.full) is not None:
             size = self._layout.record_tokens[group]
-            for key, shared, is_whole in index.chunks_of(self._store, self._chain, run, size):
-                records[key] = self._reader(Span(key, group, shared)) if is_whole else None
+            for key, held, shared in index.chunks_of(self._store, self._chain, run, size):
+                records[key] = self._reader(Span(key, group, held)) if held == shared else None
         return records
 
     def _checkpoint_records(self) -> Records:

@@ -5,7 +5,7 @@ import errno
 import os
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ from .write_queue import WriteQueue
 from .writer import Chunk, Writer, log
 
 _MAX_KEY_BYTES = 64
+
+
+class MissingError(KeyError):
+    """A chunk is not there, or is damaged. The argument is its key."""
 
 
 class ChunkStore:
@@ -83,19 +87,39 @@ class ChunkStore:
             self._expected.pop(key, None)
         return is_queued
 
-    def get(self, key: bytes, buffer: NDArray[np.uint8] | None = None) -> Arrays | None:
+    def get(self, key: bytes) -> Arrays | None:
         """The arrays that were put, which the caller must not change, or None.
 
         A damaged file is removed, so that its key can be put again. This does not count as a use.
-        The arrays may be views of `buffer`, which saves the page faults of a new one.
         """
         if chunk := self._queue.chunks.get(key):
             return dict(chunk.arrays)
         try:
-            return chunk_file.read(self._folder.chunk(key), key, buffer)
+            return chunk_file.read(self._folder.chunk(key), key)
         except (DamagedError, OSError) as error:
             self._report(key, error)
         return None
+
+    def __getitem__(self, key: bytes) -> Arrays:
+        if (arrays := self.get(key)) is None:
+            raise MissingError(key)
+        return arrays
+
+    def stream(self, key: bytes, sizes: list[int]) -> Iterator[NDArray[np.uint8]]:
+        """A chunk that is one array of bytes, in pieces. Each is valid until the next.
+
+        Raises:
+            MissingError: As late as after the last piece, so trust none of them before the end.
+        """
+        if chunk := self._queue.chunks.get(key):
+            (array,) = chunk.arrays.values()
+            yield from np.split(array, np.cumsum(sizes[:-1]))
+            return
+        try:
+            yield from chunk_file.stream(self._folder.chunk(key), key, sizes)
+        except (DamagedError, OSError) as error:
+            self._report(key, error)
+            raise MissingError(key) from None
 
     def discard(self, keys: Iterable[bytes]) -> None:
         """Removes the files of these keys, so that they can be put again."""

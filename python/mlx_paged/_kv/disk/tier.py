@@ -1,4 +1,4 @@
-"""The prefix cache's way to the disk, and the threads that work for it."""
+"""The prefix cache's way to the disk, and the thread that saves for it."""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +11,7 @@ from . import index, loading
 from .layout import Layout
 from .pacing import Pacer
 from .saving import Save
-from .store import ChunkStore
+from .store import ChunkStore, MissingError
 from .writer import log
 
 # What waits in memory to be written. The rest of a prefix stays in its blocks until its turn.
@@ -42,7 +42,6 @@ class DiskTier:
         # One thread makes every put and touch, since the store ranks records by their order.
         self._saver = ThreadPoolExecutor(1, "mlx-paged-save")
         self._last_save: Saved | None = None
-        self._readers = ThreadPoolExecutor(loading.READ_AHEAD, "mlx-paged-load")
 
     def save(self, tokens: Tokens, sequence: PagedSequence, shortest: int) -> Saved | None:
         """A sequence that has evicted tokens is not saved: a record holds tokens without gaps."""
@@ -82,10 +81,9 @@ class DiskTier:
         while plan := loading.plan(self._store, layout, chain, longer_than, len(pinned), missing):
             # A last block that is pinned is shared too, although the match ends within it.
             sequence = self._whole_blocks(pinned, plan.length + manager.block_size - 1)
-            reader = loading.Reader(self._store, self._readers)
             try:
-                loading.fill(operation, manager, layout, plan, sequence, reader)
-            except loading.MissingRecordError as error:
+                loading.fill(operation, manager, layout, plan, sequence, self._store)
+            except MissingError as error:
                 missing.add(error.args[0])
             else:
                 return self._loaded(plan, sequence)
@@ -99,7 +97,6 @@ class DiskTier:
     def close(self) -> None:
         self._pacer.hurry(Future())
         self._saver.shutdown()
-        self._readers.shutdown()
         self._store.close()
 
     def _loaded(self, plan: loading.Plan, sequence: PagedSequence) -> Loaded:
