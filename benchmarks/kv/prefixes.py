@@ -92,7 +92,8 @@ def filled(kind: str, is_nested: bool, count: int) -> tuple[mp.PrefixCache, Any,
 
 def loading() -> None:
     """The files are in the system's cache, so no disk hides the cost of anything else."""
-    header("Model", "Format", "MB", "Pools", "Read and checksum, GB/s", "Load, GB/s", "Ratio")
+    speeds = "Read and checksum, GB/s", "Load", "Ratio"
+    header("Model", "Format", "MB", *speeds, "Read and keep", "Load into a new pool", "Ratio")
     formats = [(kind, "auto") for kind in REAL] + [("Full", "int8")]
     for kind, kv_cache_dtype in formats:
         with tempfile.TemporaryDirectory() as directory:
@@ -110,16 +111,26 @@ def load_from(directory: Path, kind: str, kv_cache_dtype: str, length: int = 409
     def read() -> float:
         return seconds(lambda: [xxhash.xxh3_128_digest(file.read_bytes()) for file in files])
 
+    def read_and_keep() -> float:
+        """Like a pool that grows, this waits for the system to give it new pages."""
+        start = time.perf_counter()
+        contents = [file.read_bytes() for file in files]
+        assert all(map(xxhash.xxh3_128_digest, contents))
+        return time.perf_counter() - start
+
     def load(manager: mp.BlockManager) -> float:
         with mp.PrefixCache(manager, directory=directory) as prefixes:
             start = time.perf_counter()
             assert len(prefixes.match(tokens)) == length
             return time.perf_counter() - start
 
-    plain, *loads = medians(read, lambda: load(manager), lambda: load(mp.BlockManager(**options)))
-    for pools, taken in zip(("With room", "Growing"), loads, strict=True):
-        speeds = (f"{size / each / 1e9:.1f}" for each in (plain, taken))
-        row(kind, kv_cache_dtype, size // MB, pools, *speeds, f"{plain / taken:.2f}")
+    times = medians(
+        read, lambda: load(manager), read_and_keep, lambda: load(mp.BlockManager(**options))
+    )
+    cells = []
+    for plain, taken in (times[:2], times[2:]):
+        cells += [f"{size / plain / 1e9:.1f}", f"{size / taken / 1e9:.1f}", f"{plain / taken:.2f}"]
+    row(kind, kv_cache_dtype, size // MB, *cells)
 
 
 def writing(steps: int = 40) -> None:

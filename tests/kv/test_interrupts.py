@@ -6,6 +6,7 @@ import itertools
 import signal
 import threading
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from cache_support import (
@@ -115,7 +116,8 @@ class Machine:
 
     def insert(self, sequence):
         self.inserted.append(tokens := self.live[sequence])
-        self.attempt("insert", lambda: self.prefixes.insert(tokens, sequence))
+        own = self.pick([{}, {}, {"arrays": {"own": mx.zeros(40)}, "arrays_max_trim": 9}])
+        self.attempt("insert", lambda: self.prefixes.insert(tokens, sequence, **own))
 
     def match(self, _):
         tokens = self.pick(self.inserted[-20:]) + self.rng.integers(2, size=3).tolist()
