@@ -190,7 +190,7 @@ def test_insert_does_not_wait_but_giving_way_does(restart, monkeypatch):
     manager, prefixes = restart(manager=make_manager(max_bytes=40 * BLOCK_BYTES))
     with paused_writes() as has_paused:
         ballast = computed(manager, text(60, 2))
-        keep(manager, prefixes, text(100))
+        keep(manager, prefixes, text(100), text(100))
         has_paused.wait()
         ballast.free()
         manager.shrink()  # it moves the blocks that are still to be written

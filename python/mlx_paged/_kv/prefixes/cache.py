@@ -123,6 +123,9 @@ class PrefixCache:
         bundle = _bundle(operation, {} if arrays is None else arrays)
         if not len(tokens):
             return
+        if (same := trie.entry_at(self._root, tokens)) and same.is_being_saved:
+            same.used_at = next(self._clock)
+            return
         fork = sequence.fork()
         if bundle:
             with contextlib.suppress(OutOfBlocksError):
@@ -273,12 +276,10 @@ class PrefixCache:
     def _add(
         self, tokens: Tokens, sequence: PagedSequence, shortest: int, arrays_length: int
     ) -> Entry:
-        """Makes the sequence idle. `_enforce_limits` must follow."""
+        """Makes the sequence idle, in place of its like. `_enforce_limits` must follow."""
         now = next(self._clock)
         entry = Entry(sequence, shortest, arrays_length, now, now)
-        path, shared = trie.walk(self._root, tokens)
-        same = path[-1].entry if path[-1].end == shared == len(tokens) else None
-        self._wait_for(same)
+        same = trie.entry_at(self._root, tokens)
         self._ledger.amend(sequence._key, owner=self._owner, writes=None)
         self._root = trie.with_entry(self._root, tokens, entry)
         if same:
@@ -295,7 +296,8 @@ class PrefixCache:
             return
         # Paged blocks are shared with an ancestor, but the caller's arrays would be held twice.
         for node in path[:-1]:
-            if node.entry and node.entry.arrays_length and entry.shortest <= node.end:
+            old = node.entry
+            if old and old.arrays_length and entry.shortest <= node.end and not old.is_being_saved:
                 self._drop(trie.walk(self._root, tokens[: node.end])[0])
         while self._max_prefixes is not None and len(self) > self._max_prefixes:
             self._drop(retention.oldest_covered(self._root) or self._victim_beside(entry))
@@ -315,9 +317,9 @@ class PrefixCache:
         self._root = trie.without_entry(path)
         entry.sequence.free()
 
-    def _wait_for(self, entry: Entry | None) -> None:
+    def _wait_for(self, entry: Entry) -> None:
         """Its blocks are needed until they have been copied out for the disk."""
-        if self._disk and entry and entry.saved:
+        if self._disk and entry.saved:
             self._disk.wait(entry.saved)
 
 

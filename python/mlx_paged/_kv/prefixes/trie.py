@@ -27,6 +27,11 @@ class Entry:
     used_at: int
     saved: Saved | None = None
 
+    @property
+    def is_being_saved(self) -> bool:
+        """To drop it now would mean to wait for the disk."""
+        return self.saved is not None and not self.saved.done()
+
 
 class Node:
     """Stands for the first `end` tokens, of which `edge` holds those that follow its parent's."""
@@ -69,6 +74,11 @@ def walk(root: Node, tokens: Tokens) -> tuple[Path, int]:
             edge = np.frombuffer(child.edge, np.int64)
             return path, node.end + common_length(edge, tokens[node.end :])
         node = child
+
+
+def entry_at(root: Node, tokens: Tokens) -> Entry | None:
+    path, shared = walk(root, tokens)
+    return path[-1].entry if path[-1].end == shared == len(tokens) else None
 
 
 def longest_resumable(path: Path, shared: int) -> tuple[int, Entry | None]:
