@@ -10,7 +10,7 @@ CLIENTS = 32
 LONGEST_REPLY = 12
 
 
-@pytest.mark.parametrize(("family", "count"), [("llama", 500), ("gemma3_text", 100)])
+@pytest.mark.parametrize(("family", "count"), [("llama", 500), ("gemma3_text", 100), ("lfm2", 100)])
 def test_soak(serve, hold, alone, monkeypatch, caplog, family, count):
     # A request takes up to 4 blocks, and they begin in 6 ways.
     prompts = [f"{words(20 + 2 * (n % 6))} {words(18, n)}" for n in range(48)]
@@ -22,7 +22,7 @@ def test_soak(serve, hold, alone, monkeypatch, caplog, family, count):
 
     def sampling_step():
         step()
-        pools = [pool for group in engine.manager._groups for pool in group.pools.values()]
+        pools = [pool for group in engine.manager._ledger.groups for pool in group.pools.values()]
         samples.append((sum(pool.nbytes for pool in pools), len(client.scheduler.waiting)))
 
     monkeypatch.setattr(engine, "step", sampling_step)

@@ -33,6 +33,7 @@ class Step:
 
     def __init__(self, batch: BatchStep, counts: list[int], width: int) -> None:
         self.batch, self.counts, self.width = batch, counts, width
+        self.is_decode = width == 1 and all(counts)
         self._real: mx.array | None = None
         if min(counts) < width:
             is_real = (np.arange(width) < np.array(counts)[:, None]).ravel()
@@ -118,7 +119,7 @@ class Rows:
 
     def check_room(self, width: int) -> None:
         if not self._behind:  # else the pass has begun, and has its blocks
-            self.installation.manager._check_append(
+            self.installation.manager.check_append(
                 self.sequences, self._counts(len(self.sequences), width)
             )
 
@@ -146,12 +147,12 @@ class Rows:
     def max_trim(self, wanted: int) -> int | None:
         """The tokens that trimming `wanted` removes, or None if a window is in the way."""
         count = max(min(wanted, *map(len, self.sequences)), 0)
-        too_short = [sequence for sequence in self.sequences if count > sequence.max_trim]
+        too_short = [sequence for sequence in self.sequences if count > sequence.max_kv_trim]
         # Speculative decoding would not notice a trim that did nothing.
         if any(sequence.evicted for sequence in too_short):
             raise ValueError(
                 f"[mlx_paged.lm] {count} tokens cannot be trimmed: after an eviction, this cache "
-                f"can take back {min(sequence.max_trim for sequence in too_short)}. Trim fewer, "
+                f"can take back {min(sequence.max_kv_trim for sequence in too_short)}. Trim fewer, "
                 "draft fewer, or raise the eviction's recent."
             )
         return None if too_short else count
@@ -159,7 +160,7 @@ class Rows:
     def trim(self, wanted: int) -> int:
         count = self.max_trim(wanted) or 0
         for sequence in self.sequences:
-            sequence.trim(count)
+            sequence.trim(count, kv_only=True)  # recurrent states are in mlx-lm's own caches
         return count
 
     def keep(self, indices: Sequence[int]) -> None:

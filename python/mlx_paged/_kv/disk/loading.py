@@ -1,0 +1,108 @@
+"""Finds the longest prefix that the store can give, and copies it into new blocks."""
+
+from typing import NamedTuple
+
+from ..manager import BlockManager
+from ..sequence import PagedSequence
+from ..states import Bundle
+from . import index
+from .checkpoint import Header
+from .layout import Layout, Span
+from .store import ChunkStore
+
+
+class Plan(NamedTuple):
+    length: int
+    chunks: list[tuple[Span, range]]  # each with those of its tokens that are the prefix's
+    header: Header | None
+    keys: list[bytes]  # of all the records that it rests on, ancestors first
+
+
+def plan(
+    store: ChunkStore,
+    layout: Layout,
+    chain: index.Chain,
+    longer_than: int,
+    in_memory: int,
+    missing: set[bytes],
+) -> Plan | None:
+    """No chunk is needed for the first `in_memory` tokens, and none of `missing` can be read."""
+
+    def is_there(key: bytes) -> bool:
+        return key not in missing and key in store
+
+    runs = index.walk(store, chain)
+    if (length := runs[-1].stop if runs else 0) <= longer_than:
+        return None
+    chunks: list[tuple[Span, range]] = []
+    if (group := layout.full) is not None:
+        size = layout.record_tokens[group]
+        for key, held, tokens in (
+            c for run in runs for c in index.chunks_of(store, chain, run, size)
+        ):
+            if tokens.stop > in_memory and not is_there(key):
+                length = max(tokens.start, in_memory)
+                break
+            chunks.append((Span(key, group, held), tokens))
+
+    def up_to(length: int, header: Header | None, last_keys: list[bytes]) -> Plan:
+        needed = [(span, tokens) for span, tokens in chunks if tokens.start < length]
+        starts = [(run.start, chain.run_key(run.start)) for run in runs if run.start < length]
+        starts += [(span.tokens.start, span.key) for span, _ in needed]
+        keys = [key for _, key in sorted(starts, key=lambda pair: pair[0])]
+        return Plan(length, needed, header, keys + last_keys)
+
+    plain = min(length, max((run.stop for run in runs if not run.needs_checkpoint), default=0))
+    lengths = range(max(plain, longer_than) + 1, length + 1)
+    for candidate, key in index.checkpoints(store, chain, runs, lengths):
+        if record := store.get(key):
+            header = Header.decode(record)
+            parts = layout.part_keys(header)
+            if header.shortest <= candidate and all(map(is_there, parts)):
+                return up_to(candidate, header, [chain.marker_key(candidate), *parts, key])
+    return up_to(plain, None, []) if plain > longer_than else None
+
+
+def fill(
+    operation: str,
+    manager: BlockManager,
+    layout: Layout,
+    plan: Plan,
+    sequence: PagedSequence,
+    store: ChunkStore,
+) -> None:
+    """Lengthens a sequence that has only whole blocks of the full layers, or nothing.
+
+    Raises:
+        MissingError: If a record has gone or is damaged. The sequence must then be dropped.
+    """
+    ledger, key, header, held = manager._ledger, sequence._key, plan.header, len(sequence)
+    wanted = [(s, range(max(t.start, held), min(t.stop, plan.length))) for s, t in plan.chunks]
+    starts, states, arrays = [0] * len(ledger.groups), None, None
+    if header:
+        wanted += (
+            (span, range(span.tokens.start, min(span.tokens.stop, plan.length)))
+            for span in layout.window_spans(header)
+        )
+        starts = header.starts
+        states, arrays = _bundles(manager, header, store)
+    bundle_bytes = sum(bundle.nbytes for bundle in (states, arrays) if bundle)
+    manager._budget.allocate(operation, key, plan.length, starts, bundle_bytes)
+    ledger.amend(key, states=states, arrays=arrays)
+    ledger.finish_writes()
+    for span, tokens in wanted:
+        if tokens:
+            layout.write(key, span, store, tokens)
+
+
+def _bundles(
+    manager: BlockManager, header: Header, store: ChunkStore
+) -> tuple[Bundle | None, Bundle | None]:
+    """A checkpoint's states, and the caller's arrays."""
+    values = header.restore_arrays(map(store.__getitem__, header.array_keys()))
+    names = [layout.name for layout in header.arrays if layout.name is not None]
+    states, own = values[: len(values) - len(names)], values[len(values) - len(names) :]
+    return (
+        Bundle(manager.state_bytes, states, is_compact=True) if manager.states else None,
+        Bundle(sum(a.nbytes for a in own), own, names=names, is_compact=True) if own else None,
+    )
