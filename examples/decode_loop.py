@@ -9,7 +9,7 @@ import itertools
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import mlx.core as mx
 import mlx_lm
@@ -84,7 +84,7 @@ def make_pools(
     model: Any,
     prompts: list[list[int]],
     max_tokens: int,
-    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto",
+    kv_cache_dtype: mp.PoolDtype = "auto",
 ) -> list[mp.KVPool]:
     blocks = sum(-(-(len(prompt) + max_tokens) // BLOCK_SIZE) for prompt in prompts)
     layer, dtype = model.layers[0].self_attn, model.model.norm.weight.dtype

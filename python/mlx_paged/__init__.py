@@ -1,6 +1,11 @@
 """Paged attention for MLX."""
 
 from ._base import tuning as _tuning
+from ._base.options import AttentionOptions as AttentionOptions
+from ._base.options import BatchOptions as BatchOptions
+from ._base.options import KVCacheDtype as KVCacheDtype
+from ._base.options import PoolAttentionOptions as PoolAttentionOptions
+from ._base.options import PoolDtype as PoolDtype
 from ._base.types import AttentionPlan
 from ._base.version import __version__ as __version__
 from ._distributed.attention import context_parallel_attention

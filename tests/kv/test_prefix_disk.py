@@ -3,8 +3,10 @@
 import concurrent.futures
 import errno
 import os
+import shutil
 import stat
 import threading
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -232,6 +234,16 @@ def test_what_is_not_saved(restart, tmp_path):
         prefixes.insert([1], sequence)
     prefixes.flush()
     assert files(tmp_path) == []
+
+
+def test_files_of_format_1_still_load(tmp_path):
+    """One text, under three kinds of model. Never write these again: users have such files."""
+    shutil.unpack_archive(Path(__file__).with_name("prefixes_v1.zip"), tmp_path)
+    tokens = [(7 * i) % 101 - 3 for i in range(70)]
+    for kind in ("full", "all", "states only"):
+        manager = make_manager(kind)
+        with mp.PrefixCache(manager, directory=tmp_path, namespace="v1") as prefixes:
+            assert matched(manager, prefixes, tokens) == 70
 
 
 def test_only_the_owner_can_read_the_files(restart, tmp_path):

@@ -6,8 +6,9 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
+from .._base.options import PoolDtype
 from .._kv.budget import OutOfBlocksError
 from .._kv.eviction import Eviction
 
@@ -24,7 +25,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         help="repeat it for a batch; - reads standard input",
     )
     parser.add_argument("--max-tokens", type=_positive, default=256, help="default: %(default)s")
-    parser.add_argument("--kv-cache-dtype", choices=["auto", "int8", "fp8"], default="auto")
+    parser.add_argument("--kv-cache-dtype", choices=get_args(PoolDtype), default="auto")
     parser.add_argument("--beams", type=_positive, default=1, help="default: greedy decoding")
     parser.add_argument(
         "--token-budget",

@@ -5,10 +5,12 @@ import contextlib
 import re
 import types
 from decimal import Decimal
-from typing import NoReturn
+from typing import NoReturn, get_args
 from unittest import mock
 
 from mlx_lm import server
+
+from .._base.options import PoolDtype
 
 _USE_DTYPE = "paged caches are quantised by --kv-cache-dtype, from the first token and in batches"
 _REFUSED = {
@@ -35,7 +37,7 @@ def parse(flags: list[str], description: str | None = None) -> argparse.Namespac
     )
     parser.add_argument(
         "--kv-cache-dtype",
-        choices=["auto", "int8", "fp8"],
+        choices=get_args(PoolDtype),
         default="auto",
         help="How keys and values are stored (default: auto, the model's type)",
     )

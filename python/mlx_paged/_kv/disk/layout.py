@@ -1,6 +1,7 @@
 """How the caches of one manager are cut into records."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,9 +35,7 @@ class Layout:
         self.full = next((i for i, group in enumerate(groups) if group.window is None), None)
         self.windows = [i for i, group in enumerate(groups) if group.window is not None]
         self.record_tokens = [_record_tokens(g.block_bytes // g.block_size) for g in groups]
-        # The block size is not among these: records hold tokens, and know nothing of blocks.
-        description = FORMAT, namespace, manager.kv_cache_dtype, manager.layers, manager.states
-        self._digest = hashlib.sha256(ascii(description).encode()).digest()
+        self._digest = hashlib.sha256(_description(manager, namespace).encode()).digest()
 
     def chain(self, tokens: Tokens) -> Chain:
         return Chain(tokens, [self._digest])
@@ -60,6 +59,19 @@ class Layout:
         sizes = self._ledger.groups[span.group].pools.plane_sizes(len(span.tokens))
         skipped = tokens.start - span.tokens.start
         self._ledger.write_stored(key, span.group, tokens, store.stream(span.key, sizes), skipped)
+
+
+def _description(manager: BlockManager, namespace: str) -> str:
+    """Part of the format: whatever changes this text loses every file that users have.
+
+    The block size is left out, since records hold tokens and know nothing of blocks.
+    """
+    layers = [
+        [s.num_kv_heads, s.head_dim, s.v_head_dim or s.head_dim, str(s.dtype), s.window]
+        for s in manager.layers
+    ]
+    states = [[s.shape, str(s.dtype)] for s in manager.states]
+    return json.dumps([FORMAT, namespace, manager.kv_cache_dtype, layers, states])
 
 
 def _record_tokens(token_bytes: int) -> int:
