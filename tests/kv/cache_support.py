@@ -11,6 +11,7 @@ import numpy as np
 import mlx_paged as mp
 from mlx_paged import _kv
 
+CORE = os.path.dirname(_kv.__file__)
 BLOCK = 4
 BLOCK_BYTES = 2 * BLOCK * 8 * 4  # of one layer
 STATE = mp.StateSpec((2, 32), mx.float32)
@@ -107,12 +108,11 @@ def shared_length(a, b):
     return len(list(itertools.takewhile(bool, map(operator.eq, a, b))))
 
 
-def interrupted(call, is_the_place):
-    """Raises KeyboardInterrupt before the core's first line for whose frame that is true.
+def interrupted(call, is_the_place, folder=CORE):
+    """Raises KeyboardInterrupt before the folder's first line for whose frame that is true.
 
     Returns whether it did.
     """
-    folder = os.path.dirname(_kv.__file__)
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(folder):

@@ -112,6 +112,20 @@ def test_a_long_chat_keeps_its_system_prompt_and_its_newest_turns(limit):
         assert matched(manager, prefixes, [*chat[:length], -1]) == length
 
 
+def test_a_long_system_prompt_outlives_the_checkpoints_within_it():
+    manager, prefixes = open_cache("states only", max_prefixes=4)
+    chat = text(14_000)
+    keep(manager, prefixes, *(chat[:n] for n in (4096, 5000, 8192, 11_000, 12_288, 14_000)))
+    assert matched(manager, prefixes, [*chat[:5000], -1]) == 5000
+
+
+def test_a_half_written_step_is_refused():
+    manager, prefixes = open_cache("window")
+    manager.append([sequence := manager.new_sequence()]).write(0, *mx.zeros((2, 1, 1, 8)))
+    with pytest.raises(ValueError, match="has not been written in every layer"):
+        prefixes.insert([1], sequence)
+
+
 def test_a_checkpoint_at_a_branch_outlives_the_others():
     manager, prefixes = open_cache("hybrid", max_prefixes=6)
     chat = text(100)
@@ -149,7 +163,7 @@ def test_suggested_checkpoints_find_a_common_part_by_the_third_prompt(kind):
         for length in [*prefixes.suggest_checkpoints(prompt, len(sequence)), len(prompt)]:
             prefixes.insert(prompt[:length], computed(manager, prompt[:length], sequence))
     assert hits == [0, 0, 100]
-    assert prefixes.suggest_checkpoints(text(9000), 50) == [100, 4146, 8242, 8992]
+    assert prefixes.suggest_checkpoints(text(9000), 50) == [100, 4096, 8192, 8992]
     assert open_cache("full")[1].suggest_checkpoints(text(9000)) == []
 
 

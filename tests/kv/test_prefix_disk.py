@@ -1,12 +1,13 @@
 """Prefixes outlive the process, and whatever happens to their files at most shortens a match."""
 
-import concurrent.futures
 import errno
+import itertools
 import os
 import shutil
 import stat
 import threading
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -18,9 +19,11 @@ from cache_support import (
     WINDOW,
     assert_holds,
     computed,
+    interrupted,
     keep,
     make_manager,
     matched,
+    nth_line,
     shared_length,
     text,
 )
@@ -29,7 +32,7 @@ from support import same_bits
 
 import mlx_paged as mp
 from benchmarks.kv import kills
-from mlx_paged._kv.disk import layout, pacing, saving
+from mlx_paged._kv.disk import chunk_file, layout, pacing, saving
 
 
 @pytest.fixture
@@ -187,6 +190,61 @@ def test_a_long_chat_keeps_its_system_prompt_on_disk(restart):
     assert [matched(manager, prefixes, chat[:n]) for n in (20, 24, 60)] == [20, 20, 60]
 
 
+def test_a_chat_that_goes_on_after_restarts_keeps_its_system_prompt(restart):
+    chat = text(60)
+    for length in range(20, 61, 4):
+        keep(*restart("states only", max_disk_bytes=12_000), chat[:length])
+    manager, prefixes = restart("states only")
+    assert [matched(manager, prefixes, chat[:n]) for n in (20, 24, 60)] == [20, 20, 60]
+
+
+def test_a_checkpoint_beyond_the_budget_pushes_nothing_out(restart, caplog):
+    keep(*restart("hybrid", max_disk_bytes=20_000), text(50), text(500, 1))
+    assert matched(*restart("hybrid"), text(50)) == 50
+    assert "exceeds the budget" in caplog.text
+
+
+def test_a_look_up_reads_few_files_however_long_the_chat(restart, monkeypatch):
+    (manager, prefixes), chat = restart("hybrid"), text(200)
+    keep(manager, prefixes, *(chat[:length] for length in range(4, 201, 4)))
+    prefixes.flush()
+    read = mock.Mock(wraps=chunk_file.read)
+    monkeypatch.setattr(chunk_file, "read", read)
+    assert matched(manager, prefixes, [*chat[:198], -1]) == 196
+    assert prefixes.suggest_checkpoints([*chat[:198], -1], 196) == [198]
+    assert read.call_count <= 8
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+def test_arrays_can_be_added_to_a_prefix(restart, flushes):
+    manager, prefixes = restart()
+    prefixes.insert(text(30), sequence := computed(manager, text(30)))
+    if flushes:
+        prefixes.flush()
+    prefixes.insert(text(30), sequence, arrays={"own": mx.array([2])})
+    assert prefixes.find(text(30)).arrays["own"].item() == 2
+    assert restart()[1].find(text(30)).arrays["own"].item() == 2
+
+
+def test_an_interrupt_in_the_standard_library_leaves_no_lock_held(restart):
+    manager, prefixes = restart()
+    sequence = computed(manager, text(3))
+
+    def insert_and_flush():
+        prefixes.insert(text(3), sequence)
+        prefixes.flush()
+
+    for line in itertools.count():
+        if not interrupted(insert_and_flush, nth_line(line), folder=""):
+            break
+        # In another thread, since a lock that this one held could be reentrant.
+        other = threading.Thread(target=prefixes.flush, daemon=True)
+        other.start()
+        other.join(60)
+        assert not other.is_alive()
+    assert matched(*restart(), text(3)) == 3
+
+
 def test_insert_does_not_wait_but_giving_way_does(restart, monkeypatch):
     monkeypatch.setattr("mlx_paged._kv.disk.tier._MAX_QUEUED_BYTES", 1)
     manager, prefixes = restart(manager=make_manager(max_bytes=40 * BLOCK_BYTES))
@@ -208,17 +266,18 @@ def test_writing_rests_while_steps_run(restart, tmp_path, monkeypatch, is_idle):
     monkeypatch.setattr(pacing, "_REST_FACTOR", 10**9)
     manager, prefixes = restart()
     keep(manager, prefixes, text(100))
-    has_finished = concurrent.futures.wait([prefixes._disk._last_save], 60 if is_idle else 0.1).done
+    has_finished = prefixes._disk._last_used.finished.acquire(timeout=60 if is_idle else 0.1)
     assert has_finished if is_idle else len(files(tmp_path)) <= 1
     prefixes.flush()
     assert len(files(tmp_path)) == 1 + 7
 
 
-def test_what_does_not_fit_in_memory_is_not_loaded(restart):
-    keep(*restart(), text(100))
-    manager, prefixes = restart(manager=make_manager(max_bytes=10 * BLOCK_BYTES))
-    keep(manager, prefixes, text(12))
-    assert matched(manager, prefixes, text(100)) == 12
+def test_only_what_fits_in_memory_is_loaded(restart):
+    for kind, longest in [("full", 40), ("hybrid", 20), ("states only", 100)]:
+        keep(*restart(kind), text(20), text(100))
+        manager, prefixes = restart(manager=make_manager(kind, max_bytes=10 * BLOCK_BYTES))
+        keep(manager, prefixes, text(12))
+        assert matched(manager, prefixes, text(100)) == longest
     manager, prefixes = restart(max_prefixes=0)
     keep(manager, prefixes, text(30, 1))
     assert (matched(manager, prefixes, text(30, 1)), manager.used_bytes) == (30, 0)

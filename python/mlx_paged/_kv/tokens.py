@@ -12,6 +12,10 @@ from .._base.errors import argument_error
 Tokens: TypeAlias = NDArray[np.int64]
 TokensLike: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | mx.array
 
+# A long prompt gets a checkpoint at each multiple of this, so that an edit costs at most so many
+# extra tokens. Unlike the others, such a checkpoint marks no place where prompts tend to part.
+CHECKPOINT_INTERVAL = 4096
+
 
 def as_tokens(operation: str, tokens: TokensLike) -> Tokens:
     """A copy, since the caller may go on changing its own."""

@@ -70,8 +70,16 @@ class Chunk(NamedTuple):
     shared: range  # those of its tokens that the walk followed
 
 
-def walk(store: ChunkStore, chain: Chain) -> list[Run]:
-    runs, start = [], 0
+class Trail(NamedTuple):
+    """Where a prefix lies in the store."""
+
+    keys: list[bytes]  # of all the records that it rests on, ancestors first
+    run_starts: list[int]
+
+
+def walk(store: ChunkStore, chain: Chain, start: int = 0) -> list[Run]:
+    """`start` is where one of the runs is known to begin. Those before it are left out."""
+    runs = []
     while start < len(chain.tokens) and (record := store.get(chain.run_key(start))):
         tokens = record["tokens"]
         stop, end = start + common_length(tokens, chain.tokens[start:]), start + len(tokens)

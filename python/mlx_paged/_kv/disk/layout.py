@@ -34,7 +34,8 @@ class Layout:
         groups = self._ledger.groups
         self.full = next((i for i, group in enumerate(groups) if group.window is None), None)
         self.windows = [i for i, group in enumerate(groups) if group.window is not None]
-        self.record_tokens = [_record_tokens(g.block_bytes // g.block_size) for g in groups]
+        self.token_bytes = [group.block_bytes // group.block_size for group in groups]
+        self.record_tokens = list(map(_record_tokens, self.token_bytes))
         self._digest = hashlib.sha256(_description(manager, namespace).encode()).digest()
 
     def chain(self, tokens: Tokens) -> Chain:

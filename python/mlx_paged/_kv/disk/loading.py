@@ -1,5 +1,6 @@
 """Finds the longest prefix that the store can give, and copies it into new blocks."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..manager import BlockManager
@@ -15,7 +16,17 @@ class Plan(NamedTuple):
     length: int
     chunks: list[tuple[Span, range]]  # each with those of its tokens that are the prefix's
     header: Header | None
-    keys: list[bytes]  # of all the records that it rests on, ancestors first
+    trail: index.Trail
+
+
+def may_be_longer(
+    store: ChunkStore, chain: index.Chain, last_runs: list[index.Run], longer_than: int
+) -> bool:
+    """Whether to `plan` at all. The runs before `longer_than` may be left out."""
+    lengths = range(longer_than + 1, (last_runs[-1].stop if last_runs else 0) + 1)
+    return any(run.stop in lengths and not run.needs_checkpoint for run in last_runs) or any(
+        _checkpoints(store, chain, last_runs, lengths)
+    )
 
 
 def plan(
@@ -50,16 +61,15 @@ def plan(
         starts = [(run.start, chain.run_key(run.start)) for run in runs if run.start < length]
         starts += [(span.tokens.start, span.key) for span, _ in needed]
         keys = [key for _, key in sorted(starts, key=lambda pair: pair[0])]
-        return Plan(length, needed, header, keys + last_keys)
+        run_starts = [run.start for run in runs if run.start < length]
+        return Plan(length, needed, header, index.Trail(keys + last_keys, run_starts))
 
     plain = min(length, max((run.stop for run in runs if not run.needs_checkpoint), default=0))
-    lengths = range(max(plain, longer_than) + 1, length + 1)
-    for candidate, key in index.checkpoints(store, chain, runs, lengths):
-        if record := store.get(key):
-            header = Header.decode(record)
-            parts = layout.part_keys(header)
-            if header.shortest <= candidate and all(map(is_there, parts)):
-                return up_to(candidate, header, [chain.marker_key(candidate), *parts, key])
+    # At the same length a checkpoint wins, since it has the caller's arrays too.
+    lengths = range(max(plain, longer_than + 1), length + 1)
+    for candidate, key, header in _checkpoints(store, chain, runs, lengths):
+        if all(map(is_there, parts := layout.part_keys(header))):
+            return up_to(candidate, header, [chain.marker_key(candidate), *parts, key])
     return up_to(plain, None, []) if plain > longer_than else None
 
 
@@ -93,6 +103,15 @@ def fill(
     for span, tokens in wanted:
         if tokens:
             layout.write(key, span, store, tokens)
+
+
+def _checkpoints(
+    store: ChunkStore, chain: index.Chain, runs: list[index.Run], lengths: range
+) -> Iterator[tuple[int, bytes, Header]]:
+    """Lengths, the longest first, with the key and header of a checkpoint that reaches each."""
+    for length, key in index.checkpoints(store, chain, runs, lengths):
+        if (record := store.get(key)) and (header := Header.decode(record)).shortest <= length:
+            yield length, key, header
 
 
 def _bundles(

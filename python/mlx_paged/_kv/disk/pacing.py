@@ -1,14 +1,15 @@
 """Keeps writing from slowing the steps, with which it shares cores and memory."""
 
-import threading
+import contextlib
+import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from ..ledger import Ledger
 from .chunk_file import Arrays
 from .store import ChunkStore
+from .worker import Job
 
 # While steps run, each record is followed by a rest this many times as long as it took.
 _REST_FACTOR = 12
@@ -22,13 +23,13 @@ class Pacer:
 
     def __init__(self, store: ChunkStore, ledger: Ledger) -> None:
         self._store, self._ledger = store, ledger
-        self._awaited: Future[Any] | None = None
-        self._wake = threading.Event()
+        self._awaited: Job[Any] | None = None
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def hurry(self, awaited: Future[Any]) -> None:
+    def hurry(self, awaited: Job[Any]) -> None:
         """There is no rest until that is done."""
         self._awaited = awaited
-        self._wake.set()
+        self._wakes.put(None)
 
     def put(self, key: bytes, make: Callable[[], Arrays]) -> None:
         start = time.monotonic()
@@ -36,11 +37,10 @@ class Pacer:
         if self._should_rest():
             self._store.flush()
             end = start + (time.monotonic() - start) * (1 + _REST_FACTOR)
-            self._wake.clear()
             while self._should_rest() and (left := end - time.monotonic()) > 0:
-                self._wake.wait(min(left, _IDLE_AFTER_S))
-                self._wake.clear()
+                with contextlib.suppress(queue.Empty):
+                    self._wakes.get(timeout=min(left, _IDLE_AFTER_S))
 
     def _should_rest(self) -> bool:
-        is_awaited = self._awaited is not None and not self._awaited.done()
+        is_awaited = self._awaited is not None and not self._awaited.is_done
         return not is_awaited and time.monotonic() - self._ledger.stepped_at < _IDLE_AFTER_S

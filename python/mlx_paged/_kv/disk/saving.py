@@ -2,18 +2,19 @@
 
 import functools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ..sequence import PagedSequence
-from ..tokens import Tokens
+from ..tokens import CHECKPOINT_INTERVAL, Tokens
 from . import checkpoint, index
 from .checkpoint import ArrayLayout, Header
 from .chunk_file import Arrays
 from .layout import MAX_RECORD_BYTES, Layout, Span
 from .pacing import Pacer
 from .store import ChunkStore
+from .worker import log
 
 # A checkpoint keeps this many tokens behind each window, so that it can go back by as many.
 _WINDOW_MARGIN = 64
@@ -55,9 +56,13 @@ class Save:
         nonce = secrets.token_hex(16)
         self._header = Header(nonce, length, shortest, starts, layouts, len(self._parts))
 
-    def run(self, pacer: Pacer) -> list[bytes]:
-        """Queues the records that the store lacks. Returns the keys of all, ancestors first."""
+    def run(self, pacer: Pacer) -> index.Trail | None:
+        """Queues the records that the store lacks."""
         store, chain, length = self._store, self._chain, self._header.length
+        if self._needs_checkpoint and (nbytes := self._nbytes()) > store.max_bytes:
+            # Its start would push out other prefixes, and be of no use without the checkpoint.
+            log.warning("A prefix of %d bytes exceeds the budget of %d.", nbytes, store.max_bytes)
+            return None
         runs = index.walk(store, chain)
         if (shared := runs[-1].stop if runs else 0) < length:
             runs.append(index.Run(chain, shared, length, length, self._needs_checkpoint))
@@ -66,12 +71,43 @@ class Save:
             records |= self._records_of(run)
         if self._needs_checkpoint or runs[-1].needs_checkpoint:
             records |= self._checkpoint_records()
+            for key in self._landmark_keys(runs[:-1]):
+                records.setdefault(key)
         # If the prefix exceeds the disk's budget, this keeps its start and leaves out its end.
         store.touch(records)
         for key, make in records.items():
             if make and key not in store:
                 pacer.put(key, make)
-        return list(records)
+        return index.Trail(list(records), [run.start for run in runs])
+
+    def _nbytes(self) -> int:
+        """Of all its records, without their headers."""
+        header = self._header
+        held = zip(self._layout.token_bytes, header.starts, strict=True)
+        rows = sum(size * (header.length - start) for size, start in held)
+        arrays = sum(piece.nbytes for part in self._parts for piece in part.values())
+        return rows + arrays + self._chain.tokens.nbytes
+
+    def _landmark_keys(self, runs: list[index.Run]) -> Iterator[bytes]:
+        """Of earlier checkpoints that other chats are likely to start from.
+
+        They are the first that was not taken just for its length, and those where this prefix
+        leaves another.
+        """
+        wants_first = True
+        for run in runs:
+            is_first = wants_first and run.stop % CHECKPOINT_INTERVAL != 0
+            if (is_first or run.stop < run.end) and (keys := self._stored_checkpoint(run.stop)):
+                wants_first &= not is_first
+                yield from keys
+
+    def _stored_checkpoint(self, length: int) -> list[bytes]:
+        """The keys of its records, with the header's last. There are none without a header."""
+        key = self._chain.checkpoint_key(length)
+        if not (record := self._store.get(key)):
+            return []
+        parts = self._layout.part_keys(Header.decode(record))
+        return [self._chain.marker_key(length), *parts, key]
 
     def _records_of(self, run: index.Run) -> Records:
         tokens = run.chain.tokens[run.start : run.end]
@@ -88,8 +124,9 @@ class Save:
         key = self._chain.checkpoint_key(header.length)
         records: Records = {self._chain.marker_key(header.length): dict}
         if record := store.get(key):
-            parts = self._layout.part_keys(Header.decode(record))
-            if all(part in store for part in parts):
+            stored = Header.decode(record)
+            parts = self._layout.part_keys(stored)
+            if stored.arrays == header.arrays and all(part in store for part in parts):
                 return records | dict.fromkeys([*parts, key])
             store.discard([key, *parts])
         records |= {span.key: self._reader(span) for span in self._layout.window_spans(header)}

@@ -35,7 +35,8 @@ class Space:
     def __init__(self, folder: Folder, max_bytes: int | None) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         self._lock = filelock.FileLock(folder.lock, timeout=_LOCK_TIMEOUT_S, mode=0o600)
-        self._budget = self._used = self._scanned_at = 0
+        self.budget = DEFAULT_MAX_BYTES if max_bytes is None else max_bytes
+        self._used = self._scanned_at = 0
         # A heap of (time of use, name) as of the last scan. Whatever was written or used since
         # is newer than all of these, so one scan serves until each of them is gone or used again.
         self._oldest: list[tuple[int, str]] = []
@@ -52,10 +53,10 @@ class Space:
 
     def reserve(self, nbytes: int, used_at: int) -> bool:
         """Makes room for a file, unless that would remove a chunk that was used after it."""
-        if _USAGE.size + nbytes > self._budget and nbytes:
-            raise OSError(f"Its {nbytes} bytes exceed the budget of {self._budget}")
+        if _USAGE.size + nbytes > self.budget and nbytes:
+            raise OSError(f"Its {nbytes} bytes exceed the budget of {self.budget}")
         has_scanned = False
-        while self._used + nbytes > self._budget:
+        while self._used + nbytes > self.budget:
             if not self._oldest and not has_scanned:
                 self._scan()
                 has_scanned = True
@@ -96,9 +97,7 @@ class Space:
         self._oldest = oldest
         if self._max_bytes is None:
             available = used + shutil.disk_usage(self._folder.path).free
-            self._budget = min(DEFAULT_MAX_BYTES, available // 2)
-        else:
-            self._budget = self._max_bytes
+            self.budget = min(DEFAULT_MAX_BYTES, available // 2)
         self._write_usage(used)
         self.needs_scan = False
 

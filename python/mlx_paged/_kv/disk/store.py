@@ -14,8 +14,9 @@ from . import chunk_file
 from .chunk_file import Arrays, DamagedError
 from .folder import Folder
 from .space import Space
+from .worker import log
 from .write_queue import WriteQueue
-from .writer import Chunk, Writer, log
+from .writer import Chunk, Writer
 
 _MAX_KEY_BYTES = 64
 
@@ -60,6 +61,10 @@ class ChunkStore:
         self._expected: dict[bytes, int] = {}
         weakref.finalize(self, self._queue.stop).atexit = False
         self._queue.start()
+
+    @property
+    def max_bytes(self) -> int:
+        return self._space.budget
 
     def __contains__(self, key: bytes) -> bool:
         """Whether the chunk is queued or on disk. Only `get` finds out whether it is whole."""

@@ -1,6 +1,5 @@
 """Puts a chunk into the folder, whole or not at all."""
 
-import logging
 import os
 import time
 from dataclasses import dataclass
@@ -10,8 +9,7 @@ from typing import BinaryIO
 from . import chunk_file
 from .folder import Folder
 from .space import Space
-
-log = logging.getLogger("mlx_paged.disk")
+from .worker import log
 
 
 @dataclass

@@ -11,16 +11,13 @@ import mlx.core as mx
 from ..._base.checks import expect_array, expect_count, outside_tracing
 from ..._base.errors import argument_error
 from ..budget import OutOfBlocksError
-from ..disk.tier import DiskTier
+from ..disk.tier import DiskTier, Known
 from ..manager import BlockManager
 from ..sequence import PagedSequence
 from ..states import Bundle, handles
-from ..tokens import Tokens, TokensLike, as_tokens
+from ..tokens import CHECKPOINT_INTERVAL, Tokens, TokensLike, as_tokens
 from . import retention, trie
 from .trie import Entry, Path
-
-# A long prompt gets a checkpoint this often, so that an edit costs at most so many extra tokens.
-_CHECKPOINT_INTERVAL = 4096
 
 # In the next turn, a chat template may rewrite so many tokens at the end of a prompt.
 _REWRITTEN_TOKENS = 8
@@ -124,8 +121,10 @@ class PrefixCache:
         if not len(tokens):
             return
         if (same := trie.entry_at(self._root, tokens)) and same.is_being_saved:
-            same.used_at = next(self._clock)
-            return
+            if not bundle and not same.arrays_length:
+                same.used_at = next(self._clock)
+                return
+            self._wait_for(same)
         fork = sequence.fork()
         if bundle:
             with contextlib.suppress(OutOfBlocksError):
@@ -171,11 +170,11 @@ class PrefixCache:
         start = expect_count(operation, "start", start, least=0)
         if not self._needs_checkpoints:
             return []
-        seen = trie.walk(self._root, tokens)[1]
+        path, seen = trie.walk(self._root, tokens)
         if self._disk:
-            seen = max(seen, self._disk.shared_length(tokens))
+            seen = max(seen, self._disk.shared_length(tokens, _nearest(path, seen)))
         near_end = len(tokens) - _REWRITTEN_TOKENS
-        lengths = {seen, near_end, *range(start, near_end, _CHECKPOINT_INTERVAL)}
+        lengths = {seen, near_end, *range(0, near_end, CHECKPOINT_INTERVAL)}
         return sorted(length for length in lengths if start < length < len(tokens))
 
     def evict(self) -> bool:
@@ -237,10 +236,12 @@ class PrefixCache:
                 f"{len(tokens)}."
             )
         self._ledger.flush()
-        if self._disk and not self._ledger.is_written(holding):
+        # In memory alone, a step with no writes at all is let through, for tests of a scheduler.
+        is_begun = holding.writes is not None and bool(holding.writes.results)
+        if (self._disk or is_begun) and not self._ledger.is_written(holding):
             raise ValueError(
                 f"[{operation}] The sequence's latest step has not been written in every layer, so "
-                "other tokens would go to disk in its place."
+                "other tokens would be kept in its place."
             )
 
     def _find(self, operation: str, given: TokensLike) -> PrefixMatch:
@@ -248,18 +249,14 @@ class PrefixCache:
         path, shared = trie.walk(self._root, tokens)
         length, entry = trie.longest_resumable(path, shared)
         if self._disk and length < len(tokens):
-            nearest = path[-1].best if shared else None
-            # The blocks that are in memory are shared, even if no checkpoint there ends with them.
-            base = nearest.sequence if nearest else None
-            with contextlib.suppress(OutOfBlocksError):
-                if loaded := self._disk.load(operation, tokens, length, base, shared):
-                    sequence, shortest, arrays_length, saved = loaded
-                    match = _match(sequence, len(sequence), arrays_length)
-                    tokens = tokens[: len(sequence)]
-                    entry = self._add(tokens, sequence, shortest, arrays_length)
-                    entry.saved = saved
-                    self._enforce_limits(tokens, entry)
-                    return match
+            if loaded := self._disk.load(operation, tokens, length, _nearest(path, shared)):
+                sequence, shortest, arrays_length, saved = loaded
+                match = _match(sequence, len(sequence), arrays_length)
+                tokens = tokens[: len(sequence)]
+                entry = self._add(tokens, sequence, shortest, arrays_length)
+                entry.saved = saved
+                self._enforce_limits(tokens, entry)
+                return match
             # A load that failed may have made the entry give way.
             length, entry = trie.longest_resumable(*trie.walk(self._root, tokens))
         if entry is None:
@@ -321,6 +318,12 @@ class PrefixCache:
         """Its blocks are needed until they have been copied out for the disk."""
         if self._disk and entry.saved:
             self._disk.wait(entry.saved)
+
+
+def _nearest(path: Path, shared: int) -> Known | None:
+    """Its blocks can be shared, even if no checkpoint in memory ends with them."""
+    entry = path[-1].best if shared else None
+    return Known(entry.sequence, entry.saved, shared) if entry else None
 
 
 def _match(sequence: PagedSequence, length: int, arrays_length: int) -> PrefixMatch:

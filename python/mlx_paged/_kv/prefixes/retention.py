@@ -1,8 +1,8 @@
 """Which idle prefix goes next."""
 
-import itertools
 from collections.abc import Callable
 
+from ..tokens import CHECKPOINT_INTERVAL
 from .trie import Entry, Node, Parents, Path
 
 
@@ -29,21 +29,31 @@ def oldest_covered(root: Node) -> Path | None:
 
 def landmarks(path: Path) -> list[Entry]:
     """The entries that other chats are likely to start from: the first, and those at a branch."""
-    held = [(node, node.entry) for node in path if node.entry]
-    return [entry for at, (node, entry) in enumerate(held) if at == 0 or len(node.children) > 1]
+    first = _first_checkpoint(path)
+    return [n.entry for n in path if n.entry and (n is first or len(n.children) > 1)]
+
+
+def _first_checkpoint(path: Path) -> Node | None:
+    """The first that was not taken just for its length, which is likely to end a system prompt."""
+    return next((node for node in path if node.entry and node.end % CHECKPOINT_INTERVAL), None)
 
 
 def _spare_checkpoint(path: Path, leaf_used_at: int) -> Path | None:
     """Of the checkpoints that serve only this leaf, the one that saves the fewest tokens.
 
-    The first stays, as it is likely to end a system prompt. So does the one before the leaf, where
-    the next turn resumes if the template rewrites the reply.
+    The first stays. So does the one before the leaf, where the next turn resumes if the template
+    rewrites the reply.
     """
     branch = max((depth for depth, node in enumerate(path) if len(node.children) > 1), default=0)
-    held = [(depth, node, node.entry) for depth, node in enumerate(path) if node.entry]
+    first = _first_checkpoint(path)
+    held = [(depth, node, node.entry) for depth, node in enumerate(path) if node.entry][:-2]
+    ends = [0, *(node.end for _, node, _ in held)]
     spare = [
-        (node.end - before.end, depth)
-        for (_, before, _), (depth, node, entry) in itertools.pairwise(held[:-2])
-        if depth > branch and entry.used_at <= leaf_used_at and not node.is_covered
+        (node.end - before, depth)
+        for before, (depth, node, entry) in zip(ends, held, strict=False)
+        if depth > branch
+        and node is not first
+        and entry.used_at <= leaf_used_at
+        and not node.is_covered
     ]
     return path[: min(spare)[1] + 1] if spare else None

@@ -30,7 +30,7 @@ class Entry:
     @property
     def is_being_saved(self) -> bool:
         """To drop it now would mean to wait for the disk."""
-        return self.saved is not None and not self.saved.done()
+        return self.saved is not None and not self.saved.is_done
 
 
 class Node:
