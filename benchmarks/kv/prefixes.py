@@ -1,6 +1,7 @@
 """The prefix cache: look-ups, loading, the cost of writing to decoding, and memory."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import statistics
@@ -63,27 +64,41 @@ def extend(manager: mp.BlockManager, sequence: mp.PagedSequence, count: int) -> 
 
 def look_ups() -> None:
     """Prompts of 32k share all but their last 64 tokens, or leave one chat at 1,000 places."""
-    header("Model", "Prefixes", "Tokens", "Among 10, us", "Among 1,000, us", "Ratio", "Host, MB")
-    for kind, is_nested in itertools.product(TINY, (False, True)):
-        (few, _, _), (many, tokens, held) = (filled(kind, is_nested, n) for n in (10, 1000))
-        for form, given in (("List", tokens.tolist()), ("Array", tokens)):
-            calls = (functools.partial(prefixes.match, given) for prefixes in (few, many))
-            a, b = medians(*(functools.partial(seconds, call) for call in calls), rounds=101)
-            shape = "Along one chat" if is_nested else "One system prompt"
-            row(kind, shape, form, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", f"{b / a:.2f}", held // MB)
+    times = "Among 10, us", "Among 1,000, us", "Ratio"
+    header("Model", "Prefixes", "Directory", "Tokens", *times, "Host, MB")
+    cases = (False, False), (False, True), (True, False)
+    for kind, (is_nested, has_disk) in itertools.product(TINY, cases):
+        with contextlib.ExitStack() as stack:
+            (few, few_tokens, _), (many, tokens, held) = (
+                filled(stack, kind, is_nested, has_disk, count) for count in (10, 1000)
+            )
+            case = kind, "Along one chat" if is_nested else "One system prompt", has_disk
+            for form, convert in (("List", np.ndarray.tolist), ("Array", np.copy)):
+                # The prompts go on past their prefixes, so that the disk is asked for more.
+                calls = (
+                    functools.partial(prefixes.match, convert(np.append(prefix, 1)))
+                    for prefixes, prefix in ((few, few_tokens), (many, tokens))
+                )
+                a, b = medians(*(functools.partial(seconds, call) for call in calls), rounds=101)
+                row(*case, form, f"{a * 1e6:.0f}", f"{b * 1e6:.0f}", f"{b / a:.2f}", held // MB)
 
 
-def filled(kind: str, is_nested: bool, count: int) -> tuple[mp.PrefixCache, Any, int]:
+def filled(
+    stack: contextlib.ExitStack, kind: str, is_nested: bool, has_disk: bool, count: int
+) -> tuple[mp.PrefixCache, Any, int]:
     """A cache, the tokens of its longest prefix, and the host's memory for all of it."""
     chat = np.random.default_rng(0).integers(10**5, size=2**15 - 64)
     manager = mp.BlockManager(**TINY[kind])
-    prefixes, trunk = mp.PrefixCache(manager), manager.new_sequence()
+    directory = stack.enter_context(tempfile.TemporaryDirectory()) if has_disk else None
+    prefixes = stack.enter_context(mp.PrefixCache(manager, directory=directory))
+    trunk = manager.new_sequence()
     tracemalloc.start()
     for number in range(1, count + 1):
         shared = len(chat) * number // count if is_nested else len(chat)
         tokens = np.concatenate([chat[:shared], np.full(64, number - count - 1)])
         extend(manager, trunk, shared - len(trunk))
         prefixes.insert(tokens, extend(manager, trunk.fork(), 64))
+    prefixes.flush()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(prefixes.match(tokens)) == len(tokens)

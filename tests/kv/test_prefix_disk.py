@@ -1,5 +1,6 @@
 """Prefixes outlive the process, and whatever happens to their files at most shortens a match."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -243,6 +244,35 @@ def test_an_interrupt_in_the_standard_library_leaves_no_lock_held(restart):
         other.join(60)
         assert not other.is_alive()
     assert matched(*restart(), text(3)) == 3
+
+
+def test_an_interrupted_load_writes_to_no_block_of_a_later_sequence(restart, monkeypatch):
+    keep(*restart(), text(100))
+    manager, prefixes = restart()
+    has_taken, may_write = threading.Event(), threading.Event()
+    while_held = manager._ledger.while_held
+
+    def late(*arguments):
+        has_taken.set()
+        may_write.wait(60)
+        while_held(*arguments)
+
+    def write(*arguments):
+        assert threading.current_thread() is threading.main_thread() and has_taken.wait(60)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(manager._ledger, "while_held", late)
+        patch.setattr(layout.Layout, "write", write)
+        with contextlib.suppress(KeyboardInterrupt):
+            prefixes.match(text(100))
+    assert manager.used_bytes == 0
+    later = computed(manager, text(100, 1))
+    mx.eval(manager._ledger.pending_arrays())
+    may_write.set()
+    prefixes._disk._loader.flush()
+    assert_holds(manager, later, text(100, 1))
+    assert matched(manager, prefixes, text(100)) == 100
 
 
 def test_insert_does_not_wait_but_giving_way_does(restart, monkeypatch):

@@ -301,6 +301,12 @@ class Ledger:
         """Any thread may call this, once `finish_writes` has returned for the holding."""
         return self.groups[index].pools.read_stored(*self._slots(key, index, tokens))
 
+    @_locked
+    def while_held(self, key: Key, work: Callable[[], None]) -> None:
+        """Runs `work` on any thread, with the holding's blocks in place, unless it was freed."""
+        if key in self.holdings:
+            work()
+
     def write_stored(
         self, key: Key, index: int, tokens: range, planes: Iterable[Bytes], skipped: int
     ) -> None:

@@ -5,6 +5,7 @@ A small header describes them, and they follow in parts of a bounded size.
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ class ArrayLayout(NamedTuple):
     name: str | None  # None for a state
     dtype: str
     shape: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _DTYPES[self.dtype].size
 
     def restore(self, pieces: list[mx.array]) -> mx.array:
         dtype = _DTYPES[self.dtype]

@@ -1,5 +1,7 @@
 """Finds the longest prefix that the store can give, and copies it into new blocks."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +11,8 @@ from ..states import Bundle
 from . import index
 from .checkpoint import Header
 from .layout import Layout, Span
-from .store import ChunkStore
+from .store import ChunkStore, MissingError
+from .worker import Worker
 
 
 class Plan(NamedTuple):
@@ -80,6 +83,7 @@ def fill(
     plan: Plan,
     sequence: PagedSequence,
     store: ChunkStore,
+    helper: Worker,
 ) -> None:
     """Lengthens a sequence that has only whole blocks of the full layers, or nothing.
 
@@ -88,21 +92,42 @@ def fill(
     """
     ledger, key, header, held = manager._ledger, sequence._key, plan.header, len(sequence)
     wanted = [(s, range(max(t.start, held), min(t.stop, plan.length))) for s, t in plan.chunks]
-    starts, states, arrays = [0] * len(ledger.groups), None, None
+    starts, bundle_bytes = [0] * len(ledger.groups), 0
     if header:
         wanted += (
             (span, range(span.tokens.start, min(span.tokens.stop, plan.length)))
             for span in layout.window_spans(header)
         )
-        starts = header.starts
-        states, arrays = _bundles(manager, header, store)
-    bundle_bytes = sum(bundle.nbytes for bundle in (states, arrays) if bundle)
+        starts, bundle_bytes = header.starts, sum(array.nbytes for array in header.arrays)
     manager._budget.allocate(operation, key, plan.length, starts, bundle_bytes)
-    ledger.amend(key, states=states, arrays=arrays)
     ledger.finish_writes()
-    for span, tokens in wanted:
-        if tokens:
-            layout.write(key, span, store, tokens)
+    # One core cannot read, check and copy as fast as memory allows, so two threads take records.
+    unwritten = {span: tokens for span, tokens in wanted if tokens}
+    untaken = list(unwritten)
+    spans = iter(untaken)
+
+    def write(span: Span) -> None:
+        layout.write(key, span, store, unwritten[span])
+        del unwritten[span]
+
+    def help_out() -> None:
+        # After an interrupt nobody waits for this, and the blocks may go to another sequence.
+        with contextlib.suppress(MissingError):
+            for span in spans:
+                ledger.while_held(key, functools.partial(write, span))
+
+    job = helper.submit(help_out)
+    try:
+        states, arrays = _bundles(manager, header, store) if header else (None, None)
+        for span in spans:
+            write(span)
+    finally:
+        untaken.clear()
+    helper.wait(job)
+    # What the helper failed at fails again here, where the caller sees why.
+    for span in list(unwritten):
+        write(span)
+    ledger.amend(key, states=states, arrays=arrays)
 
 
 def _checkpoints(

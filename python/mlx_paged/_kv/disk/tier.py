@@ -1,4 +1,4 @@
-"""The prefix cache's way to the disk, and the thread that saves for it."""
+"""The prefix cache's way to the disk, and the threads that save and load for it."""
 
 import bisect
 import functools
@@ -53,8 +53,10 @@ class DiskTier:
         # One thread makes every put and touch, since the store ranks records by their order.
         self._saver = Worker("mlx-paged-save")
         self._last_used: Saved | None = None
-        weakref.finalize(self, self._saver.stop).atexit = False
-        self._saver.start()
+        self._loader = Worker("mlx-paged-load")
+        for worker in (self._saver, self._loader):
+            weakref.finalize(self, worker.stop).atexit = False
+            worker.start()
 
     def save(self, tokens: Tokens, sequence: PagedSequence, shortest: int) -> Saved | None:
         """A sequence that has evicted tokens is not saved: a record holds tokens without gaps."""
@@ -96,7 +98,7 @@ class DiskTier:
             # A last block that is pinned is shared too, although the match ends within it.
             sequence = self._whole_blocks(pinned, plan.length + manager.block_size - 1)
             try:
-                loading.fill(operation, manager, layout, plan, sequence, self._store)
+                loading.fill(operation, manager, layout, plan, sequence, self._store, self._loader)
             except MissingError as error:
                 missing.add(error.args[0])
             except OutOfBlocksError as error:
@@ -111,6 +113,7 @@ class DiskTier:
     def close(self) -> None:
         self.flush()
         self._saver.close()
+        self._loader.close()
         self._store.close()
 
     def _last_runs(self, chain: index.Chain, known: Known | None, length: int) -> list[index.Run]:

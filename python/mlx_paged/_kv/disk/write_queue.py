@@ -40,8 +40,8 @@ class WriteQueue:
         self._worker.stop()
 
     def close(self) -> None:
+        self.is_stopping = True
         self.flush()
-        self.stop()
         self._worker.close()
 
     def _has_room(self, chunk: Chunk) -> bool:
