@@ -102,6 +102,7 @@ def fill(
     manager._budget.allocate(operation, key, plan.length, starts, bundle_bytes)
     ledger.finish_writes()
     # One core cannot read, check and copy as fast as memory allows, so two threads take records.
+    # They share one iterator, which gives each record once, and ends when its list is cleared.
     unwritten = {span: tokens for span, tokens in wanted if tokens}
     untaken = list(unwritten)
     spans = iter(untaken)

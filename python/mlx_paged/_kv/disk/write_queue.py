@@ -40,6 +40,7 @@ class WriteQueue:
         self._worker.stop()
 
     def close(self) -> None:
+        # After `stop`, closing the worker would wait for a job that never runs.
         self.is_stopping = True
         self.flush()
         self._worker.close()
