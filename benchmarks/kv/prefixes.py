@@ -66,6 +66,7 @@ def look_ups() -> None:
     """Prompts of 32k share all but their last 64 tokens, or leave one chat at 1,000 places."""
     times = "Among 10, us", "Among 1,000, us", "Ratio"
     header("Model", "Prefixes", "Directory", "Tokens", *times, "Host, MB")
+    # One chat with a directory takes minutes to fill: each save reads a file for every earlier one.
     cases = (False, False), (False, True), (True, False)
     for kind, (is_nested, has_disk) in itertools.product(TINY, cases):
         with contextlib.ExitStack() as stack:

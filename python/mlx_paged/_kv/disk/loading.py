@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ..ledger import Key, Ledger
 from ..manager import BlockManager
 from ..sequence import PagedSequence
 from ..states import Bundle
@@ -12,7 +13,7 @@ from . import index
 from .checkpoint import Header
 from .layout import Layout, Span
 from .store import ChunkStore, MissingError
-from .worker import Worker
+from .worker import Result, Worker
 
 
 class Plan(NamedTuple):
@@ -101,9 +102,33 @@ def fill(
         starts, bundle_bytes = header.starts, sum(array.nbytes for array in header.arrays)
     manager._budget.allocate(operation, key, plan.length, starts, bundle_bytes)
     ledger.finish_writes()
-    # One core cannot read, check and copy as fast as memory allows, so two threads take records.
-    # They share one iterator, which gives each record once, and ends when its list is cleared.
+    states, arrays = _copy_records(
+        ledger,
+        key,
+        layout,
+        wanted,
+        store,
+        helper,
+        meanwhile=lambda: _bundles(manager, header, store) if header else (None, None),
+    )
+    ledger.amend(key, states=states, arrays=arrays)
+
+
+def _copy_records(
+    ledger: Ledger,
+    key: Key,
+    layout: Layout,
+    wanted: list[tuple[Span, range]],
+    store: ChunkStore,
+    helper: Worker,
+    meanwhile: Callable[[], Result],
+) -> Result:
+    """Copies on two threads, since one core cannot read, check and copy as fast as memory allows.
+
+    The helper starts at once. This thread joins it after `meanwhile`, whose result it returns.
+    """
     unwritten = {span: tokens for span, tokens in wanted if tokens}
+    # Both share one iterator, which gives each record once, and ends when its list is cleared.
     untaken = list(unwritten)
     spans = iter(untaken)
 
@@ -112,14 +137,14 @@ def fill(
         del unwritten[span]
 
     def help_out() -> None:
-        # After an interrupt nobody waits for this, and the blocks may go to another sequence.
         with contextlib.suppress(MissingError):
             for span in spans:
+                # After an interrupt nobody waits for this, and the blocks may have a new owner.
                 ledger.while_held(key, functools.partial(write, span))
 
     job = helper.submit(help_out)
     try:
-        states, arrays = _bundles(manager, header, store) if header else (None, None)
+        result = meanwhile()
         for span in spans:
             write(span)
     finally:
@@ -128,7 +153,7 @@ def fill(
     # What the helper failed at fails again here, where the caller sees why.
     for span in list(unwritten):
         write(span)
-    ledger.amend(key, states=states, arrays=arrays)
+    return result
 
 
 def _checkpoints(
