@@ -13,6 +13,8 @@ struct ArrayOptionsOf {
   Array<float> sinks;
   Array<bool> tree_mask;
   Array<int32_t> cache_indirection;
+  Array<void> mask; // of MaskParams::type
+  Array<int32_t> key_indices;
 };
 
 // Calls `visit` for each option, with its Python name and its member in each of `options`.
@@ -21,6 +23,8 @@ void for_each_array_option(auto visit, auto&... options) {
   visit("sinks", options.sinks...);
   visit("tree_mask", options.tree_mask...);
   visit("cache_indirection", options.cache_indirection...);
+  visit("mask", options.mask...);
+  visit("key_indices", options.key_indices...);
 }
 
 } // namespace mlx_paged

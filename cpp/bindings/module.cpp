@@ -34,15 +34,40 @@ Batch read_batch(Arguments& in, const array& k_cache) {
       .context_lens = in.required<array>("context_lens")};
 }
 
-CacheArguments read_caches(Arguments& in, bool pooled, bool has_values = true) {
-  const array k_cache = in.required<array>("k_cache");
+CacheArguments read_keys(Arguments& in, bool pooled) {
   return {
-      .k_cache = k_cache,
-      .v_cache = has_values ? in.required<array>("v_cache") : k_cache,
+      .k_cache = in.required<array>("k_cache"),
       .kv_cache_dtype = in.optional<std::string_view>("kv_cache_dtype").value_or("auto"),
       .k_scale = in.optional<Scale>("k_scale").value_or(Scale{}),
-      .v_scale = in.optional<Scale>("v_scale").value_or(Scale{}),
       .pooled = pooled};
+}
+
+// With `may_be_latent`, v_cache may be None even without v_head_dim.
+CacheArguments read_caches(Arguments& in, bool pooled, bool may_be_latent = false) {
+  CacheArguments caches = read_keys(in, pooled);
+  caches.v_head_dim = in.optional<int>("v_head_dim");
+  const nb::handle v_cache = in.take("v_cache");
+  if (!v_cache.is_none()) {
+    caches.v_cache = in.convert<array>("v_cache", v_cache);
+  } else if (!may_be_latent && !caches.v_head_dim) {
+    in.wrong_type("v_cache", "an mx.array, unless v_head_dim makes the cache latent", v_cache);
+  }
+  caches.v_scale = in.optional<Scale>("v_scale").value_or(Scale{});
+  return caches;
+}
+
+// A latent cache takes none.
+std::optional<array> read_values(Arguments& in, const CacheArguments& caches) {
+  return caches.v_cache ? in.required<array>("v") : in.optional<array>("v");
+}
+
+void refuse(
+    const Arguments& in, const nb::dict& keywords, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (keywords.contains(name)) {
+      in.unknown_option(name);
+    }
+  }
 }
 
 ScoreOptions read_score_options(Arguments& in) {
@@ -58,8 +83,7 @@ ScoreOptions read_score_options(Arguments& in) {
 }
 
 // What attention, its scores and the decode step all take.
-Attention read_attention(Arguments& in, bool pooled, bool has_values = true) {
-  CacheArguments caches = read_caches(in, pooled, has_values);
+Attention read_attention(Arguments& in, CacheArguments caches) {
   Batch batch = read_batch(in, caches.k_cache);
   Attention attention{std::move(caches), std::move(batch)};
   AttentionOptions& options = attention.options;
@@ -107,7 +131,8 @@ constexpr std::string_view kLeadingArguments[] = {
 std::vector<array> bind_attention(
     const char* operation, nb::dict keywords, nb::tuple leading, bool pooled, bool in_partitions) {
   Arguments in(operation, Keywords(keywords, kLeadingArguments, leading));
-  Attention attention = read_attention(in, pooled);
+  Attention attention = read_attention(in, read_caches(in, pooled));
+  attention.options.scalars.key_span = in.optional<int>("key_span").value_or(1);
   read_split_options(in, attention.options);
   read_query_options(in, attention);
   attention.options.in_partitions = in_partitions;
@@ -118,11 +143,20 @@ std::vector<array> bind_attention(
 
 std::vector<array> bind_scores(const char* operation, nb::dict keywords, bool pooled) {
   Arguments in(operation, keywords);
-  Attention attention = read_attention(in, pooled, /*has_values=*/pooled);
+  refuse(in, keywords, {"mask", "key_indices"});
+  Attention attention = read_attention(in, pooled ? read_caches(in, true) : read_keys(in, false));
   const array lse = in.required<array>("lse");
   read_query_options(in, attention);
   in.finish();
   return paged_attention_scores(in, attention, lse);
+}
+
+std::vector<array> bind_index_scores(const char* operation, nb::dict keywords, bool pooled) {
+  Arguments in(operation, keywords);
+  const CacheArguments caches = pooled ? read_caches(in, true) : read_keys(in, false);
+  Attention attention{caches, read_batch(in, caches.k_cache)};
+  attention.batch.cu_seqlens_q = in.optional<array>("cu_seqlens_q");
+  return paged_index_scores(in, attention, in.required<array>("weights"));
 }
 
 array bind_dense_scores(const char* operation, nb::dict keywords) {
@@ -138,12 +172,14 @@ array bind_dense_scores(const char* operation, nb::dict keywords) {
 std::vector<array> bind_step(
     const char* operation, nb::dict keywords, bool pooled, bool has_token_axis) {
   Arguments in(operation, keywords);
-  Attention attention = read_attention(in, pooled);
-  if (keywords.contains("tree_mask")) {
-    in.unknown_option("tree_mask");
+  if (!pooled) {
+    refuse(in, keywords, {"v_head_dim"});
+    in.convert<array>("v_cache", keywords["v_cache"]);
   }
+  refuse(in, keywords, {"tree_mask", "mask", "key_indices"});
+  Attention attention = read_attention(in, read_caches(in, pooled));
   const array k = in.required<array>("k");
-  const array v = in.required<array>("v");
+  const std::optional<array> v = read_values(in, attention.caches);
   const RopeOptions defaults;
   const RopeOptions rope{
       .dims = in.optional<int>("rope_dims").value_or(defaults.dims),
@@ -199,10 +235,12 @@ std::vector<array> bind_write(
     const char* operation, nb::dict keywords, bool pooled, bool finds_scales) {
   Arguments in(operation, keywords);
   const array k = in.required<array>("k");
-  const array v = in.required<array>("v");
-  CacheArguments caches = read_caches(in, pooled);
+  CacheArguments caches = read_caches(in, pooled, /*may_be_latent=*/keywords["v"].is_none());
+  const std::optional<array> v = read_values(in, caches);
   if (finds_scales) {
     caches.k_scale = in.convert<array>("k_scale", keywords["k_scale"]);
+  }
+  if (finds_scales && v) {
     caches.v_scale = in.convert<array>("v_scale", keywords["v_scale"]);
   }
   return write_tokens(in, k, v, caches, in.required<array>("slot_mapping"), finds_scales);
@@ -264,6 +302,7 @@ NB_MODULE(_ext, m) {
 
   m.def("attention", bind_attention);
   m.def("scores", bind_scores, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a);
+  m.def("index_scores", bind_index_scores, "operation"_a, "arguments"_a, nb::kw_only(), "pooled"_a);
   m.def("dense_scores", bind_dense_scores);
   m.def("plan", bind_plan);
   m.def("merge", bind_merge);

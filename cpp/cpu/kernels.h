@@ -42,6 +42,15 @@ struct ScoreArrays {
 // Sums exp(score - lse) over each sequence's queries. Without memory for scratch, gives NaN.
 void sum_masses(FloatType type, const ScoreParams& params, const ScoreArrays& arrays);
 
+struct IndexArrays {
+  AttentionArrays attention; // without values, options and results
+  const float* weights;
+  float* scores; // [queries, width]
+};
+
+// Sums weight * relu(q . k) over the heads. Without memory for scratch, gives NaN.
+void score_index(FloatType type, const IndexParams& params, const IndexArrays& arrays);
+
 // A state whose lse is -inf is left out, whatever its output holds.
 void merge_states(
     FloatType type,

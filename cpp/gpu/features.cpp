@@ -54,6 +54,8 @@ FunctionConstants attention_features(const AttentionParams& params, const Attent
       {constant::use_alibi, arrays.options.alibi_slopes.has_value()},
       {constant::use_softcap, has_softcap},
       {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
+      {constant::mask_type, params.mask.type},
+      {constant::key_span, params.selection.span},
       {constant::use_block_table, arrays.block_tables.has_value()},
       {constant::use_cyclic_window, params.cyclic_window > 0},
       {constant::use_beams, arrays.options.cache_indirection.has_value()},

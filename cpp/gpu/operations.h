@@ -58,6 +58,16 @@ void sum_masses(
     Piece piece,
     const mx::array& masses);
 
+// Of `arrays`, it uses only q, the keys and the batch.
+void score_index(
+    Queue& queue,
+    const IndexParams& params,
+    const AttentionArrays& arrays,
+    const mx::array& weights,
+    Access cache_access,
+    Piece piece,
+    const mx::array& scores);
+
 // `states` are outputs and lse: two arrays that hold all states, or two for each of two states.
 void merge_states(
     Queue& queue,
@@ -101,7 +111,7 @@ void store_tokens(
     const TokenArrays& arrays,
     const std::optional<mx::array>& q_out);
 
-// Writes k and v.
+// Writes k, and v if there is one.
 void gather_tokens(
     Queue& queue, mx::Dtype type, const TokenParams& params, const TokenArrays& arrays);
 

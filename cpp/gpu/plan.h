@@ -48,6 +48,14 @@ struct PlanLayout {
   }
 };
 
+// Queries that each select `keys` keys are as much work as so many decodes with that context.
+inline BatchParams as_selected_batch(BatchParams batch, int keys) {
+  batch.num_sequences = batch.num_queries;
+  batch.capacity = keys;
+  batch.window = 0;
+  return batch;
+}
+
 // What all passes of a call are planned from.
 struct PlanRequest {
   BatchParams batch;

@@ -16,7 +16,7 @@ class PagedAttention final : public Operation {
  private:
   Outputs describe_outputs(const Arrays& inputs) const override {
     const mx::array& q = inputs[0];
-    Outputs outputs = {{{q.shape(0), q.shape(1), inputs[2].shape(3)}, q.dtype()}};
+    Outputs outputs = {{{q.shape(0), q.shape(1), settings_.value_dim(inputs[2])}, q.dtype()}};
     if (returns_lse_) {
       outputs.push_back({lse_shape(q), mx::float32});
     }
@@ -27,7 +27,8 @@ class PagedAttention final : public Operation {
 
   void check_replay(const Arrays& inputs) override {
     check_replayed_attention(
-        Call("paged_attention", stream()), settings_.unpack(inputs), /*has_values=*/true);
+        Call("paged_attention", stream()), settings_.unpack(inputs), settings_,
+        /*has_values=*/true);
   }
 
   // A row of q is read only by the threadgroups of its tile, and before any of them writes it.
@@ -63,10 +64,13 @@ Arrays paged_attention(const Call& call, Attention& attention, bool returns_lse)
   hadamard_rotate_queries(call, attention.batch, storage);
   Arrays inputs;
   AttentionSettings settings = pack_attention(attention, storage, inputs);
-  const BatchParams batch =
+  BatchParams batch =
       batch_params(attention.batch, settings.options.causal, settings.options.window);
+  if (const auto& indices = attention.options.arrays.key_indices) {
+    batch = gpu::as_selected_batch(batch, indices->shape(2) * settings.options.key_span);
+  }
   const gpu::CallSize size{
-      batch, attention.batch.q.shape(2) + storage.v.data.shape(3), batch.num_queries};
+      batch, attention.batch.q.shape(2) + settings.value_dim(storage.v.data), batch.num_queries};
   return apply_in_pieces(settings, std::move(inputs), size, [&](const AttentionSettings& piece) {
     return std::make_shared<PagedAttention>(call.stream(), piece, returns_lse);
   });

@@ -13,7 +13,10 @@ struct Attention {
   AttentionOptions options;
 };
 
-// All checks but those of the storage. `v_cache` is null for a call that reads no values.
+// kNoMask for a type that no mask can have.
+MaskType mask_type(mx::Dtype type);
+
+// All checks but those of the storage. `v_cache` is null for a call that reads none.
 void check_attention_shapes(
     const Call& call, Batch& batch, const mx::array* v_cache, AttentionOptions& options);
 

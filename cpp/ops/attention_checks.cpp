@@ -43,6 +43,52 @@ void check_tree_mask(const Call& call, const std::optional<mx::array>& mask, con
   }
 }
 
+void check_mask(const Call& call, const std::optional<mx::array>& mask, const mx::array& q) {
+  if (!mask) {
+    return;
+  }
+  if (mask_type(mask->dtype()) == kNoMask) {
+    call.fail("mask must be bool, float32, float16 or bfloat16, but is ", mask->dtype());
+  }
+  const int rank = int(mask->ndim());
+  const auto fits = [&](int axis, int size) {
+    return rank < -axis || mask->shape(axis) == 1 || mask->shape(axis) == size;
+  };
+  if (rank > 3 || !fits(-3, q.shape(0)) || !fits(-2, q.shape(1))) {
+    call.fail(
+        "mask must broadcast to [T, H, N], here (", q.shape(0), ", ", q.shape(1),
+        ", N), but has shape ", describe(mask->shape()),
+        rank == 2 ? ". One that the heads share has shape [T, 1, N]" : "");
+  }
+}
+
+void check_selection(const Call& call, AttentionOptions& options, const Batch& batch) {
+  const int span = options.scalars.key_span;
+  call.expect_at_least("key_span", span, 1);
+  std::optional<mx::array>& indices = options.arrays.key_indices;
+  if (!indices) {
+    if (span != 1) {
+      call.fail("key_span is ", span, ", but there are no key_indices for it to apply to");
+    }
+    return;
+  }
+  indices = call.indices("key_indices", *indices, 3, "[T, 1 or Hkv, K]");
+  call.expect_agreement(
+      indices->shape(0) == batch.q.shape(0), "number of queries", "key_indices", *indices, "q",
+      batch.q);
+  const int kv_heads = batch.k_cache.shape(1);
+  if (indices->shape(1) != 1 && indices->shape(1) != kv_heads) {
+    call.fail(
+        "key_indices must have one row for each of the ", kv_heads,
+        " heads of k_cache, or one for all, but has shape ", describe(indices->shape()));
+  }
+  if (int64_t(indices->shape(2)) * span > kLongestContext) {
+    call.fail(
+        "A query must select at most ", kLongestContext, " keys, but key_indices has shape ",
+        describe(indices->shape()), " and key_span is ", span);
+  }
+}
+
 void check_beams(
     const Call& call, std::optional<mx::array>& indirection, const mx::array& context_lens) {
   if (indirection) {
@@ -76,6 +122,21 @@ void check_splitting(const Call& call, AttentionOptions& options, const Batch& b
 
 } // namespace
 
+MaskType mask_type(mx::Dtype type) {
+  switch (type) {
+    case mx::bool_:
+      return kBoolMask;
+    case mx::float32:
+      return kFloatMask;
+    case mx::float16:
+      return kHalfMask;
+    case mx::bfloat16:
+      return kBfloatMask;
+    default:
+      return kNoMask;
+  }
+}
+
 void check_attention_shapes(
     const Call& call, Batch& batch, const mx::array* v_cache, AttentionOptions& options) {
   check_batch(call, batch, options.scalars.window);
@@ -87,13 +148,15 @@ void check_attention_shapes(
   check_per_head(call, "alibi_slopes", options.arrays.alibi_slopes, batch.q);
   check_per_head(call, "sinks", options.arrays.sinks, batch.q);
   check_tree_mask(call, options.arrays.tree_mask, batch.q);
+  check_mask(call, options.arrays.mask, batch.q);
+  check_selection(call, options, batch);
   check_beams(call, options.arrays.cache_indirection, batch.context_lens);
   check_splitting(call, options, batch);
 }
 
 Storage check_attention(const Call& call, Attention& attention) {
   auto& [caches, batch, options] = attention;
-  check_attention_shapes(call, batch, &caches.v_cache, options);
+  check_attention_shapes(call, batch, caches.v_cache ? &*caches.v_cache : nullptr, options);
   return check_storage(call, caches, "q", batch.q);
 }
 

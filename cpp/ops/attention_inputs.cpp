@@ -19,6 +19,28 @@ BeamParams beam_params(const std::optional<mx::array>& indirection, const Scalar
       .owns_last = options.is_step};
 }
 
+MaskParams mask_params(const std::optional<mx::array>& mask) {
+  if (!mask) {
+    return {};
+  }
+  const int rank = int(mask->ndim());
+  const bool has_columns = rank > 0 && mask->shape(-1) != 1;
+  return {
+      .token_stride = rank > 2 ? stride(*mask, -3) : 0,
+      .head_stride = rank > 1 ? stride(*mask, -2) : 0,
+      .key_stride = has_columns ? short_stride(*mask, -1) : 0,
+      .width = has_columns ? mask->shape(-1) : kLongestContext,
+      .type = mask_type(mask->dtype())};
+}
+
+SelectionParams selection_params(const std::optional<mx::array>& indices, int span) {
+  if (!indices) {
+    return {};
+  }
+  return {
+      stride(*indices, 0), stride(*indices, 1), short_stride(*indices, 2), indices->shape(2), span};
+}
+
 } // namespace
 
 AttentionSettings pack_attention(
@@ -55,6 +77,7 @@ AttentionSettings pack_attention(
       .format = storage.format,
       .k_scale = storage.k.scale,
       .v_scale = storage.v.scale,
+      .latent_dims = storage.latent_dims,
       .returns_caches = storage.pooled,
       .splitting = splitting,
       .plan = has_plan ? std::optional(options.plan->layout) : std::nullopt};
@@ -73,21 +96,17 @@ void AttentionSettings::continue_results(const Arrays& inputs, Outputs& outputs)
 }
 
 void AttentionSettings::return_caches(const Arrays& inputs, Outputs& outputs) const {
-  if (returns_caches) {
-    outputs.push_back(alias(inputs, 1));
-    outputs.push_back(alias(inputs, 2));
-    if (format != kPlain) {
-      outputs.push_back(alias(inputs, 4));
-      outputs.push_back(alias(inputs, 5));
-    }
+  const int caches = !returns_caches ? 0 : (latent_dims > 0 ? 1 : 2);
+  for (int i = 0; i < caches; ++i) {
+    outputs.push_back(alias(inputs, 1 + i));
+  }
+  for (int i = 0; i < caches && format != kPlain; ++i) {
+    outputs.push_back(alias(inputs, 4 + i));
   }
 }
 
 Arrays apply_in_pieces(
-    AttentionSettings settings,
-    Arrays inputs,
-    const gpu::CallSize& size,
-    const std::function<std::shared_ptr<Operation>(const AttentionSettings&)>& make) {
+    AttentionSettings settings, Arrays inputs, const gpu::CallSize& size, const MakePiece& make) {
   std::shared_ptr<Operation> whole = make(settings);
   if (gpu::Launcher* launcher = whole->launcher()) {
     settings.piece = gpu::first_piece(launcher->device_info(whole->stream()), size);
@@ -108,8 +127,15 @@ Arrays apply_in_pieces(
   return Operation::apply(make(settings), std::move(inputs));
 }
 
-void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values) {
-  AttentionOptions options{.arrays = in.options};
+void check_replayed_attention(
+    const Call& call,
+    const AttentionArrays& in,
+    const AttentionSettings& settings,
+    bool has_values) {
+  AttentionOptions options{{.key_span = settings.options.key_span}, in.options};
+  if (settings.latent_dims > 0) {
+    check_latent_dims(call, in.k_cache, settings.latent_dims);
+  }
   if (in.requested_splits) {
     options.num_splits = *in.requested_splits;
   }
@@ -138,11 +164,13 @@ AttentionParams attention_params(const AttentionArrays& in, const AttentionSetti
       .k_scale = scale_layout(in.k_scales, settings.k_scale),
       .v_scale = scale_layout(in.v_scales, settings.v_scale),
       .beams = beam_params(in.options.cache_indirection, options),
+      .mask = mask_params(in.options.mask),
+      .selection = selection_params(in.options.key_indices, options.key_span),
       .table_row_stride = in.block_tables ? stride(*in.block_tables, 0) : 0,
       .tree_row_stride = in.options.tree_mask ? stride(*in.options.tree_mask, 0) : 0,
       .batch = batch,
       .head_dim = cache.head_dim,
-      .value_dim = in.v_cache.shape(3),
+      .value_dim = settings.value_dim(in.v_cache),
       .num_blocks = cache.blocks,
       .block_size = cache.block_size,
       .table_stride = short_stride(in.block_tables, 1),
@@ -152,7 +180,8 @@ AttentionParams attention_params(const AttentionArrays& in, const AttentionSetti
       .sinks_stride = short_stride(in.options.sinks, 0),
       .score = score,
       .format = settings.format,
-      .cyclic_window = cyclic_window};
+      .cyclic_window = cyclic_window,
+      .is_latent = settings.latent_dims > 0};
 }
 
 cpu::AttentionArrays cpu_pointers(const AttentionArrays& in) {

@@ -18,12 +18,17 @@ struct AttentionSettings {
   CacheFormat format;
   float k_scale;
   float v_scale;
+  int latent_dims; // as in Storage. The keys and their scales then stand in for the values too
   bool returns_caches;
   gpu::Splitting splitting;
   std::optional<gpu::PlanLayout> plan;
   gpu::Piece piece;
 
   AttentionArrays unpack(const Arrays& inputs) const;
+
+  int value_dim(const mx::array& v_cache) const {
+    return latent_dims > 0 ? latent_dims : v_cache.shape(3);
+  }
 
   // Each piece but the first fills in the results of the one before, which are its last inputs.
   void continue_results(const Arrays& inputs, Outputs& outputs) const;
@@ -40,14 +45,17 @@ struct AttentionSettings {
 AttentionSettings pack_attention(
     const Attention& attention, const Storage& storage, Arrays& inputs);
 
+using MakePiece = std::function<std::shared_ptr<Operation>(const AttentionSettings&)>;
+
 // Adds a primitive for each piece of the call to the graph, and returns the last one's outputs.
 Arrays apply_in_pieces(
-    AttentionSettings settings,
-    Arrays inputs,
-    const gpu::CallSize& size,
-    const std::function<std::shared_ptr<Operation>(const AttentionSettings&)>& make);
+    AttentionSettings settings, Arrays inputs, const gpu::CallSize& size, const MakePiece& make);
 
-void check_replayed_attention(const Call& call, const AttentionArrays& in, bool has_values);
+void check_replayed_attention(
+    const Call& call,
+    const AttentionArrays& in,
+    const AttentionSettings& settings,
+    bool has_values);
 
 AttentionParams attention_params(const AttentionArrays& in, const AttentionSettings& settings);
 

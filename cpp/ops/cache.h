@@ -12,11 +12,11 @@ namespace mlx_paged {
 // An array with the contents of `cache`, whose buffer nothing else can read.
 mx::array donate_or_copy(const mx::array& cache, mx::Stream stream);
 
-// `places` has an entry for each token.
+// `places` has an entry for each token. A latent cache takes no `v`.
 void check_new_tokens(
     const Call& call,
     const mx::array& k,
-    const mx::array& v,
+    const std::optional<mx::array>& v,
     const Storage& storage,
     const char* places_name,
     const mx::array& places);
@@ -25,12 +25,12 @@ void check_new_tokens(
 std::vector<mx::array> write_tokens(
     const Call& call,
     const mx::array& k,
-    const mx::array& v,
+    const std::optional<mx::array>& v,
     const CacheArguments& caches,
     const mx::array& slot_mapping,
     bool finds_scales);
 
-// Returns k and v, then the pool's arrays anew.
+// Returns k, then v unless the cache is latent, then the pool's arrays anew.
 std::vector<mx::array> gather(
     const Call& call, const CacheArguments& caches, const mx::array& slot_mapping, mx::Dtype type);
 

@@ -36,6 +36,7 @@ struct ScalarOptions {
   bool causal = true;
   std::optional<int> window;
   std::optional<int> cyclic_window;
+  int key_span = 1;
   bool is_step = false; // each sequence has just stored its last token
 };
 

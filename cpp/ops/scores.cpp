@@ -6,18 +6,100 @@
 namespace mlx_paged {
 namespace {
 
-void check_lse(const Call& call, const mx::array& lse, const mx::array& q) {
-  call.expect_rank("lse", lse, 2, "[T, H]");
-  call.expect_float32("lse", lse);
-  call.expect_agreement(lse.shape(0) == q.shape(0), "number of queries", "lse", lse, "q", q);
-  call.expect_agreement(lse.shape(1) == q.shape(1), "number of heads", "lse", lse, "q", q);
+void check_per_row(
+    const Call& call, const char* name, const mx::array& values, const mx::array& q) {
+  call.expect_rank(name, values, 2, "[T, H]");
+  call.expect_agreement(values.shape(0) == q.shape(0), "number of queries", name, values, "q", q);
+  call.expect_agreement(values.shape(1) == q.shape(1), "number of heads", name, values, "q", q);
 }
 
-// Takes attention's inputs, then lse, and then any earlier piece's masses.
-class PagedAttentionScores final : public Operation {
+void check_lse(const Call& call, const mx::array& lse, const mx::array& q) {
+  check_per_row(call, "lse", lse, q);
+  call.expect_float32("lse", lse);
+}
+
+void check_indexer(
+    const Call& call, const mx::array& q, const mx::array& weights, const mx::array& k_cache) {
+  check_per_row(call, "weights", weights, q);
+  call.expect_float("weights", weights);
+  if (k_cache.shape(1) != 1) {
+    call.fail("k_cache must have one head, but has shape ", describe(k_cache.shape()));
+  }
+}
+
+// Gives a float32 for each position that the block table can address. It takes attention's inputs,
+// then a float32 for each query and head, and then any earlier piece's result.
+class KeyOperation : public Operation {
  public:
-  PagedAttentionScores(mx::Stream stream, const AttentionSettings& settings)
+  KeyOperation(mx::Stream stream, const AttentionSettings& settings)
       : Operation(stream), settings_(settings) {}
+
+ protected:
+  // Without its last axis.
+  virtual mx::Shape result_rows(const AttentionArrays& in) const = 0;
+
+  const mx::array& per_row(const Arrays& inputs) const {
+    return inputs.end()[settings_.piece.index > 0 ? -2 : -1];
+  }
+
+  AttentionSettings settings_;
+
+ private:
+  Outputs describe_outputs(const Arrays& inputs) const final {
+    const AttentionArrays in = settings_.unpack(inputs);
+    const int blocks = in.block_tables ? in.block_tables->shape(1) : 1;
+    mx::Shape shape = result_rows(in);
+    shape.push_back(blocks * cache_shape(in.k_cache).block_size);
+    Outputs outputs = {{std::move(shape), mx::float32}};
+    settings_.continue_results(inputs, outputs);
+    settings_.return_caches(inputs, outputs);
+    return outputs;
+  }
+};
+
+class PagedIndexScores final : public KeyOperation {
+ public:
+  using KeyOperation::KeyOperation;
+
+  const char* name() const override { return "PagedIndexScores"; }
+
+ private:
+  mx::Shape result_rows(const AttentionArrays& in) const override { return {in.q.shape(0)}; }
+
+  void check_replay(const Arrays& inputs) override {
+    const Call call("paged_index_scores", stream());
+    check_replayed_attention(call, settings_.unpack(inputs), settings_, /*has_values=*/false);
+    check_indexer(call, inputs[0], per_row(inputs), inputs[1]);
+  }
+
+  void evaluate(const Arrays& inputs, Arrays& outputs) override {
+    mx::array& scores = outputs[0];
+    if (scores.size() == 0) {
+      return;
+    }
+    const AttentionArrays in = settings_.unpack(inputs);
+    const mx::array& weights = per_row(inputs);
+    const IndexParams params{
+        .attention = attention_params(in, settings_),
+        .weights_token_stride = stride(weights, 0),
+        .weights_head_stride = stride(weights, 1),
+        .width = scores.shape(1)};
+    run(
+        [&](gpu::Queue& queue) {
+          gpu::score_index(
+              queue, params, in, weights, settings_.cache_access(), settings_.piece, scores);
+        },
+        [&] {
+          const cpu::IndexArrays arrays{
+              cpu_pointers(in), weights.data<float>(), scores.data<float>()};
+          return std::bind(cpu::score_index, float_type(in.q), params, arrays);
+        });
+  }
+};
+
+class PagedAttentionScores final : public KeyOperation {
+ public:
+  using KeyOperation::KeyOperation;
 
   const char* name() const override { return "PagedAttentionScores"; }
 
@@ -27,18 +109,8 @@ class PagedAttentionScores final : public Operation {
   }
 
  private:
-  const mx::array& lse_among(const Arrays& inputs) const {
-    return inputs.end()[settings_.piece.index > 0 ? -2 : -1];
-  }
-
-  Outputs describe_outputs(const Arrays& inputs) const override {
-    const AttentionArrays in = settings_.unpack(inputs);
-    const int blocks = in.block_tables ? in.block_tables->shape(1) : 1;
-    const int keys = blocks * cache_shape(in.k_cache).block_size;
-    Outputs outputs = {{{in.context_lens.shape(0), in.q.shape(1), keys}, mx::float32}};
-    settings_.continue_results(inputs, outputs);
-    settings_.return_caches(inputs, outputs);
-    return outputs;
+  mx::Shape result_rows(const AttentionArrays& in) const override {
+    return {in.context_lens.shape(0), in.q.shape(1)};
   }
 
   void check_replay(const Arrays& inputs) override {
@@ -47,8 +119,8 @@ class PagedAttentionScores final : public Operation {
           .fail("q and k must keep their shapes under mx.compile(shapeless=True)");
     }
     const Call call("paged_attention_scores", stream());
-    check_replayed_attention(call, settings_.unpack(inputs), /*has_values=*/false);
-    check_lse(call, lse_among(inputs), inputs[0]);
+    check_replayed_attention(call, settings_.unpack(inputs), settings_, /*has_values=*/false);
+    check_lse(call, per_row(inputs), inputs[0]);
   }
 
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
@@ -57,7 +129,7 @@ class PagedAttentionScores final : public Operation {
       return;
     }
     const AttentionArrays in = settings_.unpack(inputs);
-    const mx::array& lse = lse_among(inputs);
+    const mx::array& lse = per_row(inputs);
     const ScoreParams params{
         .attention = attention_params(in, settings_),
         .lse_token_stride = stride(lse, 0),
@@ -74,15 +146,12 @@ class PagedAttentionScores final : public Operation {
         });
   }
 
-  AttentionSettings settings_;
   std::optional<std::pair<mx::Shape, mx::Shape>> required_shapes_;
 };
 
-Arrays sum_masses(
-    const Call& call, Attention& attention, const mx::array& lse, bool has_fixed_shapes) {
+Arrays apply_to_keys(
+    const Call& call, Attention& attention, const mx::array& per_row, const MakePiece& make) {
   auto& [caches, batch, options] = attention;
-  check_attention_shapes(call, batch, nullptr, options);
-  check_lse(call, lse, batch.q);
   const int64_t blocks = batch.block_tables ? batch.block_tables->shape(1) : 1;
   if (blocks * cache_shape(batch.k_cache).block_size > kLongestContext) {
     call.fail(
@@ -94,10 +163,17 @@ Arrays sum_masses(
   hadamard_rotate_queries(call, batch, storage);
   Arrays inputs;
   AttentionSettings settings = pack_attention(attention, storage, inputs);
-  inputs.push_back(lse);
+  inputs.push_back(per_row);
   const BatchParams sizes = batch_params(batch, options.scalars.causal, options.scalars.window);
   const gpu::CallSize size{sizes, batch.q.shape(2), sizes.capacity};
-  return apply_in_pieces(settings, std::move(inputs), size, [&](const AttentionSettings& piece) {
+  return apply_in_pieces(settings, std::move(inputs), size, make);
+}
+
+Arrays sum_masses(
+    const Call& call, Attention& attention, const mx::array& lse, bool has_fixed_shapes) {
+  check_attention_shapes(call, attention.batch, nullptr, attention.options);
+  check_lse(call, lse, attention.batch.q);
+  return apply_to_keys(call, attention, lse, [&](const AttentionSettings& piece) {
     const auto operation = std::make_shared<PagedAttentionScores>(call.stream(), piece);
     if (has_fixed_shapes) {
       operation->require_shapes(attention.batch);
@@ -136,6 +212,16 @@ Arrays paged_attention_scores(const Call& call, Attention& attention, const mx::
   return sum_masses(call, attention, lse, false);
 }
 
+Arrays paged_index_scores(const Call& call, Attention& attention, const mx::array& weights) {
+  check_attention_shapes(call, attention.batch, nullptr, attention.options);
+  check_indexer(call, attention.batch.q, weights, attention.batch.k_cache);
+  return apply_to_keys(
+      call, attention, mx::astype(weights, mx::float32, call.stream()),
+      [&](const AttentionSettings& piece) {
+        return std::make_shared<PagedIndexScores>(call.stream(), piece);
+      });
+}
+
 // The keys are a dense cache, and the batch a ragged one that happens to be even.
 mx::array calc_reduced_attn_scores(
     const Call& call,
@@ -161,7 +247,7 @@ mx::array calc_reduced_attn_scores(
   const mx::array by_head =
       mx::slice(softmax_lse, {0, 0, 0}, {sequences, q.shape(2), queries}, stream);
   const mx::array lse = mx::flatten(mx::swapaxes(by_head, 1, 2, stream), 0, 1, stream);
-  Attention attention{{cache, cache}, batch, std::move(options)};
+  Attention attention{{cache}, batch, std::move(options)};
   return mx::expand_dims(sum_masses(call, attention, lse, true)[0], 2, stream);
 }
 

@@ -8,6 +8,10 @@ namespace mlx_paged {
 std::vector<mx::array> paged_attention_scores(
     const Call& call, Attention& attention, const mx::array& lse);
 
+// Returns the scores, then a pool's arrays anew.
+std::vector<mx::array> paged_index_scores(
+    const Call& call, Attention& attention, const mx::array& weights);
+
 mx::array calc_reduced_attn_scores(
     const Call& call,
     const mx::array& q,

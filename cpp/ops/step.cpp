@@ -58,8 +58,8 @@ mx::array without_token_axis(const mx::array& rows, bool has_memory) {
   return view;
 }
 
-// Takes attention's inputs, then any rope_freqs, k and v. It is one primitive for both kernels,
-// because decoding a small model is bound by what the host spends on each.
+// Takes attention's inputs, then any rope_freqs, k, and any v. It is one primitive for both
+// kernels, because decoding a small model is bound by what the host spends on each.
 class DecodeStep final : public Operation {
  public:
   DecodeStep(
@@ -74,7 +74,7 @@ class DecodeStep final : public Operation {
  private:
   Outputs describe_outputs(const Arrays& inputs) const override {
     mx::Shape shape = inputs[0].shape();
-    shape.back() = inputs[2].shape(3);
+    shape.back() = attention_.value_dim(inputs[2]);
     Outputs outputs = {{std::move(shape), inputs[0].dtype()}};
     if (attention_.returns_caches) {
       attention_.return_caches(inputs, outputs);
@@ -87,23 +87,25 @@ class DecodeStep final : public Operation {
 
   gpu::TokenArrays token_arrays(const Arrays& inputs, const AttentionArrays& in) const {
     const bool changes_q = tokens_.rope.dims > 0 || tokens_.hadamard;
+    const bool has_values = attention_.latent_dims == 0;
+    const auto k = inputs.end() - (has_values ? 2 : 1);
     return {
         .q = changes_q ? std::optional(in.q) : std::nullopt,
-        .k = inputs.end()[-2],
-        .v = inputs.back(),
+        .k = *k,
+        .v = has_values ? std::optional(k[1]) : std::nullopt,
         .places = in.context_lens,
         .block_tables = in.block_tables,
-        .rope_freqs = has_freqs_ ? std::optional(inputs.end()[-3]) : std::nullopt,
+        .rope_freqs = has_freqs_ ? std::optional(k[-1]) : std::nullopt,
         .k_cache = in.k_cache,
-        .v_cache = in.v_cache,
+        .v_cache = has_values ? std::optional(in.v_cache) : std::nullopt,
         .k_scales = in.k_scales,
-        .v_scales = in.v_scales};
+        .v_scales = has_values ? in.v_scales : std::nullopt};
   }
 
   void check_replay(const Arrays& inputs) override {
     const Call call("masked_multihead_attention", stream());
     const AttentionArrays in = attention_.unpack(inputs);
-    check_replayed_attention(call, in, /*has_values=*/true);
+    check_replayed_attention(call, in, attention_, /*has_values=*/true);
     check_replayed_tokens(call, token_arrays(inputs, in), tokens_);
   }
 
@@ -120,7 +122,9 @@ class DecodeStep final : public Operation {
     gpu::TokenArrays stored = token_arrays(inputs, in);
     if (has_token_axis) {
       stored.k = without_token_axis(*stored.k, true);
-      stored.v = without_token_axis(*stored.v, true);
+      if (stored.v) {
+        stored.v = without_token_axis(*stored.v, true);
+      }
     }
     const TokenParams params = token_params(stored, tokens_);
 
@@ -157,7 +161,7 @@ Arrays decode_step(
     const Call& call,
     Attention& attention,
     const mx::array& k,
-    const mx::array& v,
+    const std::optional<mx::array>& v,
     const RopeOptions& rope,
     bool has_token_axis) {
   const auto to_check = [&](const char* name, const mx::array& rows) {
@@ -176,7 +180,11 @@ Arrays decode_step(
   attention.options.scalars.is_step = true;
   Storage storage = check_attention(call, attention);
   call.expect_same_type("k", keys, "q", batch.q);
-  check_new_tokens(call, keys, to_check("v", v), storage, "context_lens", batch.context_lens);
+  const auto values = v ? std::optional(to_check("v", *v)) : std::nullopt;
+  check_new_tokens(call, keys, values, storage, "context_lens", batch.context_lens);
+  if (storage.is_latent() && rope.dims != 0) {
+    call.fail("The first dims of a latent cache are its values, so rope_dims must be 0");
+  }
 
   TokenSettings tokens = settings_for(storage);
   tokens.is_step = true;
@@ -195,7 +203,9 @@ Arrays decode_step(
     inputs.push_back(mx::astype(*rope.freqs, mx::float32, stream));
   }
   inputs.push_back(k);
-  inputs.push_back(v);
+  if (v) {
+    inputs.push_back(*v);
+  }
   return Operation::apply(
       std::make_shared<DecodeStep>(stream, settings, tokens, rope.freqs.has_value()),
       std::move(inputs));

@@ -18,7 +18,7 @@ std::vector<mx::array> decode_step(
     const Call& call,
     Attention& attention,
     const mx::array& k,
-    const mx::array& v,
+    const std::optional<mx::array>& v,
     const RopeOptions& rope,
     bool has_token_axis);
 

@@ -83,15 +83,39 @@ void check_scale_shape(
   }
 }
 
+void check_latent_dims(const Call& call, const mx::array& k_cache, int dims) {
+  call.expect_rank("A latent k_cache", k_cache, 4, "[blocks, Hkv, block_size, D]");
+  if (dims < 8 || dims % 8 != 0 || dims > k_cache.shape(3)) {
+    call.fail(
+        "v_head_dim must be a multiple of 8 from 8 to the head size of k_cache, ", k_cache.shape(3),
+        ", but is ", dims);
+  }
+}
+
 Storage check_storage(
     const Call& call, const CacheArguments& caches, const char* rows_name, const mx::array& rows) {
   check_key_cache(call, caches.k_cache);
   call.expect_float(rows_name, rows);
   const CacheFormat format = check_format(call, caches, rows_name, rows);
-  check_value_cache(call, caches.k_cache, caches.v_cache);
-  return {
-      check_scale(call, "k_scale", caches.k_scale, caches.k_cache, format),
-      check_scale(call, "v_scale", caches.v_scale, caches.v_cache, format), format, caches.pooled};
+  const Cache keys = check_scale(call, "k_scale", caches.k_scale, caches.k_cache, format);
+  if (caches.v_cache) {
+    if (caches.v_head_dim) {
+      call.fail("v_head_dim is for a latent cache, so v_cache must be None");
+    }
+    check_value_cache(call, caches.k_cache, *caches.v_cache);
+    return {
+        keys, check_scale(call, "v_scale", caches.v_scale, *caches.v_cache, format), format,
+        caches.pooled};
+  }
+  if (!std::holds_alternative<std::monostate>(caches.v_scale)) {
+    call.fail("The values of a latent cache have the scales of its keys, so v_scale must be None");
+  }
+  if (caches.v_head_dim) {
+    check_latent_dims(call, caches.k_cache, *caches.v_head_dim);
+  }
+  // A write does not need to know which dims are values.
+  const int dims = caches.v_head_dim.value_or(kMaxHeadSize);
+  return {keys, keys, format, caches.pooled, dims};
 }
 
 Storage check_key_storage(const Call& call, const CacheArguments& caches, const mx::array& q) {
@@ -101,8 +125,12 @@ Storage check_key_storage(const Call& call, const CacheArguments& caches, const 
 }
 
 Arrays arrays_of(const Storage& storage) {
+  const bool has_scales = storage.format != kPlain;
+  if (storage.is_latent()) {
+    return has_scales ? Arrays{storage.k.data, *storage.k.scales} : Arrays{storage.k.data};
+  }
   Arrays arrays = {storage.k.data, storage.v.data};
-  if (storage.format != kPlain) {
+  if (has_scales) {
     arrays.insert(arrays.end(), {*storage.k.scales, *storage.v.scales});
   }
   return arrays;

@@ -16,13 +16,14 @@ using Scale = std::variant<std::monostate, float, mx::array>;
 // The caches and their options, as the caller gave them.
 struct CacheArguments {
   mx::array k_cache;
-  mx::array v_cache;
+  std::optional<mx::array> v_cache; // a latent cache has none
+  std::optional<int> v_head_dim;    // of a latent cache
   std::string_view kv_cache_dtype = "auto";
   Scale k_scale;
   Scale v_scale;
   // They are a KVPool's. It has the only handles, so writes need no copy, and every read must
   // return them anew: a later write then depends on the read. Its 8-bit caches have a scale per
-  // token and head, and its int8 keys get the Hadamard rotation.
+  // token and head, and its int8 keys get the Hadamard rotation unless they are values too.
   bool pooled = false;
 };
 
@@ -34,11 +35,14 @@ struct Cache {
 
 struct Storage {
   Cache k;
-  Cache v;
+  Cache v; // of a latent cache, the same as k
   CacheFormat format;
   bool pooled;
+  int latent_dims = 0; // how many of a key's dims are its value; 0 where values have a cache
 
-  bool hadamard() const { return pooled && format == kInt8; }
+  bool is_latent() const { return latent_dims > 0; }
+
+  bool hadamard() const { return pooled && format == kInt8 && !is_latent(); }
 };
 
 void check_scale_shape(
@@ -47,6 +51,8 @@ void check_scale_shape(
     const std::optional<mx::array>& scales,
     const mx::array& cache);
 
+void check_latent_dims(const Call& call, const mx::array& k_cache, int dims);
+
 // `rows` are the queries or keys whose type a float cache must have.
 Storage check_storage(
     const Call& call, const CacheArguments& caches, const char* rows_name, const mx::array& rows);
@@ -54,7 +60,7 @@ Storage check_storage(
 // For a call that reads no values. The keys stand in for them.
 Storage check_key_storage(const Call& call, const CacheArguments& caches, const mx::array& q);
 
-// The caches, then a pool's scales.
+// The caches, then a pool's scales. A latent cache has one of each.
 std::vector<mx::array> arrays_of(const Storage& storage);
 
 ScaleLayout scale_layout(const std::optional<mx::array>& scales, float scale);

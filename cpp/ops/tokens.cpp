@@ -76,15 +76,16 @@ class StoreTokens final : public Operation {
 // Takes the slot mapping, then a pool's arrays.
 class GatherTokens final : public Operation {
  public:
-  GatherTokens(mx::Stream stream, mx::Dtype type, const TokenSettings& settings)
-      : Operation(stream), type_(type), settings_(settings) {}
+  GatherTokens(mx::Stream stream, mx::Dtype type, const TokenSettings& settings, int caches)
+      : Operation(stream), type_(type), settings_(settings), caches_(caches) {}
 
   const char* name() const override { return "GatherTokens"; }
 
  private:
   Outputs describe_outputs(const Arrays& inputs) const override {
     Outputs outputs;
-    for (const CacheShape cache : {cache_shape(inputs[1]), cache_shape(inputs[2])}) {
+    for (int i = 1; i <= caches_; ++i) {
+      const CacheShape cache = cache_shape(inputs[i]);
       outputs.push_back({{inputs[0].shape(0), cache.heads, cache.head_dim}, type_});
     }
     for (int i = 1; i < int(inputs.size()); ++i) {
@@ -99,15 +100,15 @@ class GatherTokens final : public Operation {
     if (inputs[0].size() == 0) {
       return;
     }
+    const auto scales_of = [&](int cache) {
+      return settings_.format != kPlain ? std::optional(inputs[cache + caches_]) : std::nullopt;
+    };
     TokenArrays in{
-        .k = outputs[0],
-        .v = outputs[1],
-        .places = inputs[0],
-        .k_cache = inputs[1],
-        .v_cache = inputs[2]};
-    if (settings_.format != kPlain) {
-      in.k_scales = inputs[3];
-      in.v_scales = inputs[4];
+        .k = outputs[0], .places = inputs[0], .k_cache = inputs[1], .k_scales = scales_of(1)};
+    if (caches_ == 2) {
+      in.v = outputs[1];
+      in.v_cache = inputs[2];
+      in.v_scales = scales_of(2);
     }
     const TokenParams params = token_params(in, settings_);
     run([&](gpu::Queue& queue) { gpu::gather_tokens(queue, type_, params, in); },
@@ -119,6 +120,7 @@ class GatherTokens final : public Operation {
 
   mx::Dtype type_;
   TokenSettings settings_;
+  int caches_;
 };
 
 } // namespace
@@ -256,7 +258,9 @@ Arrays gather_tokens(
   Arrays inputs = arrays_of(storage);
   inputs.insert(inputs.begin(), slots);
   return Operation::apply(
-      std::make_shared<GatherTokens>(stream, type, settings_for(storage)), std::move(inputs));
+      std::make_shared<GatherTokens>(
+          stream, type, settings_for(storage), storage.is_latent() ? 1 : 2),
+      std::move(inputs));
 }
 
 } // namespace mlx_paged

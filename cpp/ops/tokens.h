@@ -46,7 +46,7 @@ TokenSettings settings_for(const Storage& storage);
 std::vector<mx::array> store_tokens(
     const gpu::TokenArrays& arrays, const TokenSettings& settings, mx::Stream stream);
 
-// Returns k and v, then a pool's arrays anew.
+// Returns k, then v unless the cache is latent, then a pool's arrays anew.
 std::vector<mx::array> gather_tokens(
     const Storage& storage, const mx::array& slots, mx::Dtype type, mx::Stream stream);
 

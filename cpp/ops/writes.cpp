@@ -7,20 +7,26 @@ namespace mlx_paged {
 void check_new_tokens(
     const Call& call,
     const mx::array& k,
-    const mx::array& v,
+    const std::optional<mx::array>& v,
     const Storage& storage,
     const char* places_name,
     const mx::array& places) {
   check_rows(call, "k", k, "k_cache", storage.k.data, places_name, places);
-  check_rows(call, "v", v, "v_cache", storage.v.data, places_name, places);
+  if (storage.is_latent()) {
+    if (v) {
+      call.fail("A latent cache stores only keys, so v must be None");
+    }
+    return;
+  }
+  check_rows(call, "v", *v, "v_cache", storage.v.data, places_name, places);
   const bool is_plain = storage.format == kPlain;
-  call.expect_same_type("v", v, is_plain ? "v_cache" : "k", is_plain ? storage.v.data : k);
+  call.expect_same_type("v", *v, is_plain ? "v_cache" : "k", is_plain ? storage.v.data : k);
 }
 
 Arrays write_tokens(
     const Call& call,
     const mx::array& k,
-    const mx::array& v,
+    const std::optional<mx::array>& v,
     const CacheArguments& caches,
     const mx::array& slot_mapping,
     bool finds_scales) {
@@ -38,17 +44,19 @@ Arrays write_tokens(
          .v = v,
          .places = slots,
          .k_cache = storage.k.data,
-         .v_cache = storage.v.data,
+         .v_cache = v ? std::optional(storage.v.data) : std::nullopt,
          .k_scales = storage.k.scales,
-         .v_scales = storage.v.scales},
+         .v_scales = v ? storage.v.scales : std::nullopt},
         settings, stream);
   }
 
   settings.finds_scales = finds_scales;
   if (finds_scales) {
     check_found_scales(call, "k_scale", *storage.k.scales, storage.k.data);
-    check_found_scales(call, "v_scale", *storage.v.scales, storage.v.data);
     storage.k.scales = donate_or_copy(*storage.k.scales, stream);
+  }
+  if (finds_scales && v) {
+    check_found_scales(call, "v_scale", *storage.v.scales, storage.v.data);
     storage.v.scales = donate_or_copy(*storage.v.scales, stream);
   }
   // One cache to a primitive: MLX holds a primitive's other outputs until it has run, which would
@@ -59,6 +67,9 @@ Arrays write_tokens(
        .k_cache = donate_or_copy(storage.k.data, stream),
        .k_scales = storage.k.scales},
       settings, stream);
+  if (!v) {
+    return keys;
+  }
   const Arrays values = store_tokens(
       {.v = v,
        .places = slots,

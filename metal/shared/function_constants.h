@@ -14,6 +14,8 @@ constant int sequences_per_lane [[function_constant(16)]]; // of a batch that pl
 constant bool use_query_range [[function_constant(17)]];   // the call is cut into pieces
 constant bool use_sinks [[function_constant(22)]];
 constant bool use_tree_mask [[function_constant(23)]];
+constant int mask_type [[function_constant(25)]]; // a MaskType
+constant int key_span [[function_constant(26)]];  // as SelectionParams::span
 constant bool use_block_table [[function_constant(30)]];
 constant bool use_block_ids [[function_constant(31)]];
 constant bool use_cyclic_window [[function_constant(32)]];

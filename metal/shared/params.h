@@ -57,6 +57,37 @@ struct BeamParams {
   int padding;
 };
 
+// How a mask stores an element. Bits are only ever made by the GPU, from a bool mask.
+enum MaskType {
+  kNoMask = 0,
+  kBoolMask = 1,
+  kFloatMask = 2,
+  kHalfMask = 3,
+  kBfloatMask = 4,
+  kBitMask = 5,
+};
+
+// mask, broadcast to [tokens, heads, width]. A column is a position in the query's sequence.
+struct MaskParams {
+  int64_t token_stride;
+  int64_t head_stride;
+  int key_stride;
+  int width;
+  int type; // a MaskType
+  int padding;
+};
+
+// key_indices, broadcast to [tokens, KV heads, count]. Entry i selects `span` positions from
+// i * span on.
+struct SelectionParams {
+  int64_t token_stride;
+  int64_t head_stride;
+  int entry_stride;
+  int count;
+  int span; // 0: there are no key_indices
+  int padding;
+};
+
 // What fixes the queries and the visible keys of each sequence.
 struct BatchParams {
   int num_sequences;
@@ -83,6 +114,8 @@ struct AttentionParams {
   ScaleLayout k_scale;
   ScaleLayout v_scale;
   BeamParams beams;
+  MaskParams mask;
+  SelectionParams selection;
   int64_t table_row_stride;
   int64_t tree_row_stride;
   BatchParams batch;
@@ -100,6 +133,9 @@ struct AttentionParams {
   // If not 0, position p lives at index p % cyclic_window. Each sequence then has one query, and
   // batch.window is at most this.
   int cyclic_window;
+  // The values are the first `value_dim` dims of the keys. `v` and its arrays are those of `k`.
+  int is_latent;
+  int padding;
 };
 
 // A sequence's rows are its queries times the query heads of one KV head. They are cut into tiles,
@@ -158,6 +194,15 @@ struct ScoreParams {
   int64_t lse_head_stride;
   int width;             // of the result: the capacity, unless the cache has no blocks
   int first_threadgroup; // of a call that is cut into pieces: where this one's grid begins
+};
+
+// The indexer's scores. Of `attention`, only q, the keys and the batch are used.
+struct IndexParams {
+  AttentionParams attention;
+  int64_t weights_token_stride;
+  int64_t weights_head_stride;
+  int width; // as in ScoreParams
+  int first_threadgroup;
 };
 
 struct PlanParams {

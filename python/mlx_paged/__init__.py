@@ -27,7 +27,7 @@ from ._ops.attention import (
 from ._ops.decode_step import masked_multihead_attention
 from ._ops.planning import plan_attention, prepare_varlen_num_blocks
 from ._ops.pool import KVPool
-from ._ops.scores import calc_reduced_attn_scores, paged_attention_scores
+from ._ops.scores import calc_reduced_attn_scores, paged_attention_scores, paged_index_scores
 from ._ops.shared_prefix import shared_prefix_attention
 from ._ops.writes import copy_blocks, quantize_and_cache, reshape_and_cache, write_int8_cache_kv
 
@@ -55,6 +55,7 @@ __all__ = [
     "paged_attention_scores",
     "paged_attention_v1",
     "paged_attention_v2",
+    "paged_index_scores",
     "plan_attention",
     "prepare_varlen_num_blocks",
     "quantize_and_cache",

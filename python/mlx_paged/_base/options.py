@@ -50,6 +50,14 @@ class _Positional(_Alibi, total=False):
     cache_indirection: mx.array | None
 
 
+class _Selection(TypedDict, total=False):
+    """These say, for each query, which positions of its sequence it sees."""
+
+    mask: mx.array | None
+    key_indices: mx.array | None
+    key_span: int
+
+
 class _Splits(TypedDict, total=False):
     num_splits: int | Sequence[int] | mx.array | None
 
@@ -63,8 +71,12 @@ class _KeyFormat(TypedDict, total=False):
     k_scale: Scale
 
 
-class CacheFormat(_KeyFormat, total=False):
+class _Scales(_KeyFormat, total=False):
     v_scale: Scale
+
+
+class CacheFormat(_Scales, total=False):
+    v_head_dim: int | None
 
 
 class _FusedStep(TypedDict, total=False):
@@ -80,7 +92,7 @@ class _FusedStep(TypedDict, total=False):
 # `return_lse` is a parameter of its own, since overloads pick the return type by it.
 
 
-class PoolAttentionOptions(_Common, _Ragged, _Positional, _Planning): ...
+class PoolAttentionOptions(_Common, _Ragged, _Positional, _Selection, _Planning): ...
 
 
 class AttentionOptions(PoolAttentionOptions, CacheFormat): ...
@@ -95,7 +107,7 @@ class ScoresOptions(PoolScoresOptions, _KeyFormat): ...
 class PoolStepOptions(_Common, _Positional, _Planning, _FusedStep): ...
 
 
-class StepOptions(PoolStepOptions, CacheFormat): ...
+class StepOptions(PoolStepOptions, _Scales): ...
 
 
 class PoolPrefixOptions(_Common, _Ragged): ...
@@ -104,7 +116,7 @@ class PoolPrefixOptions(_Common, _Ragged): ...
 class PrefixOptions(PoolPrefixOptions, CacheFormat): ...
 
 
-class BatchOptions(_Common, _Masks, _Alibi, _Splits): ...
+class BatchOptions(_Common, _Masks, _Alibi, _Selection, _Splits): ...
 
 
 class RanksOptions(_Common, _Ragged, _Positional, _Splits, CacheFormat): ...
@@ -144,6 +156,10 @@ OPTIONS = {
     "alibi_slopes":      Option(None,    YES,      YES,   YES, NO,    YES,  NO,      PASS),
     "sinks":             Option(None,    YES,      YES,   YES, YES,   YES,  PASS,    YES),
     "tree_mask":         Option(None,    YES,      YES,   NO,  YES,   YES,  YES,     YES),
+    "mask":              Option(None,    YES,      NO,    NO,  NO,    YES,  NO,      NO),
+    "key_indices":       Option(None,    YES,      NO,    NO,  NO,    YES,  NO,      NO),
+    "key_span":          Option(1,       YES,      NO,    NO,  NO,    YES,  NO,      NO),
+    "v_head_dim":        Option(None,    YES,      NO,    NO,  PASS,  NO,   NO,      PASS),
     "kv_cache_dtype":    Option("auto",  YES,      YES,   YES, PASS,  NO,   NO,      PASS),
     "k_scale":           Option(None,    YES,      YES,   YES, PASS,  NO,   NO,      PASS),
     "v_scale":           Option(None,    YES,      NO,    YES, PASS,  NO,   NO,      PASS),

@@ -29,9 +29,11 @@ def check_batch(
     lengths = np.array(arguments["context_lens"]).tolist()
     counts = _query_counts(operation, arguments, len(lengths), names)
     batch = _Batch(arguments, len(lengths), is_step, names)
+    first_query = 0
     for sequence, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        if count > 0 and (fault := batch.fault_of(sequence, length, count)):
+        if count > 0 and (fault := batch.fault_of(sequence, length, first_query, count)):
             raise ValueError(f"[{operation}] Sequence {sequence}: {fault}.")
+        first_query += count
 
 
 class _Batch:
@@ -45,17 +47,27 @@ class _Batch:
         self.cycle = arguments.get("cyclic_window") or _ext.MAX_CONTEXT_LEN
         self.window = min(arguments.get("window") or self.cycle, self.cycle)
         self.tree_mask = arguments.get("tree_mask")
+        mask = arguments.get("mask")
+        self.mask_width = 1 if mask is None or mask.ndim == 0 else mask.shape[-1]
+        indices = arguments.get("key_indices")
+        self.key_indices = None if indices is None else np.array(indices)
+        self.key_span = arguments.get("key_span") or 1
         self.is_step, self.names = is_step, names
 
-    def fault_of(self, sequence: int, length: int, count: int) -> str | None:
+    def fault_of(self, sequence: int, length: int, first_query: int, count: int) -> str | None:
         slots = self.tables.shape[1] * self.block_size
         capacity = _ext.MAX_CONTEXT_LEN if self.cycle <= slots else slots
         if not 0 <= length <= capacity:
             return f"{self.names.context_lens} must be 0 to {capacity}, but is {length}"
         if self.tree_mask is not None and count > self.tree_mask.shape[1]:
             return f"tree_mask needs {count} columns, but has {self.tree_mask.shape[1]}"
+        if self.mask_width != 1 and length > self.mask_width:
+            return f"mask needs {length} columns, but has {self.mask_width}"
 
         seen = np.arange(max(length - count - self.window + 1, 0), length)
+        if self.key_indices is not None:
+            selected = self.key_indices[first_query : first_query + count]
+            seen = seen[np.isin(seen // self.key_span, selected)]
         holders = np.full(seen.size, sequence)
         if self.beams is not None:
             _, beams, width = self.beams.shape

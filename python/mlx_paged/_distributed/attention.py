@@ -21,7 +21,7 @@ _SUPPORTED = supported_by("ranks")
 @overload
 def context_parallel_attention(
     q: mx.array,
-    cache: KVPool | tuple[mx.array, mx.array],
+    cache: KVPool | tuple[mx.array, mx.array | None],
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -32,7 +32,7 @@ def context_parallel_attention(
 @overload
 def context_parallel_attention(
     q: mx.array,
-    cache: KVPool | tuple[mx.array, mx.array],
+    cache: KVPool | tuple[mx.array, mx.array | None],
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -43,7 +43,7 @@ def context_parallel_attention(
 @overload
 def context_parallel_attention(
     q: mx.array,
-    cache: KVPool | tuple[mx.array, mx.array],
+    cache: KVPool | tuple[mx.array, mx.array | None],
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -54,7 +54,7 @@ def context_parallel_attention(
 @lists_options("ranks")
 def context_parallel_attention(
     q: mx.array,
-    cache: KVPool | tuple[mx.array, mx.array],
+    cache: KVPool | tuple[mx.array, mx.array | None],
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,

@@ -30,7 +30,7 @@ def attend(
 def paged_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -41,7 +41,7 @@ def paged_attention(
 def paged_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -52,7 +52,7 @@ def paged_attention(
 def paged_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -63,7 +63,7 @@ def paged_attention(
 def paged_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
@@ -74,6 +74,7 @@ def paged_attention(
 
     A sequence's ``n`` queries stand at its last ``n`` positions. With ``i`` the query's position
     and ``j`` the key's, ``score = softcap * tanh(scale * q.k / softcap) - slope * |i - j|``.
+    A key is seen only if ``causal``, ``window``, both masks and ``key_indices`` all allow it.
 
     A query that sees no key gives 0, and an lse of ``-inf``. A sequence whose length or block ids
     are out of range gives NaN. Any input may be a strided view, and caches are read where they lie.
@@ -81,7 +82,7 @@ def paged_attention(
     Args:
         q: ``[T, H, D]`` in float32, float16 or bfloat16. ``D`` is a multiple of 8, up to 576.
         k_cache: ``[blocks, Hkv, block_size, D]``, or ``[blocks, Hkv, D/x, block_size, x]``.
-        v_cache: ``[blocks, Hkv, block_size, Dv]``.
+        v_cache: ``[blocks, Hkv, block_size, Dv]``, or ``None`` for a latent cache.
         block_tables: ``[S, max_blocks]``, or ``None`` when sequence ``i`` is block ``i``.
         context_lens: ``[S]`` tokens in the cache, the queries' own included.
         scale: Default: ``D ** -0.5``.
@@ -93,6 +94,14 @@ def paged_attention(
         sinks: ``[H]`` logits that join the softmax's denominator.
         tree_mask: ``[T, >= longest query]`` bool: whether query ``i`` may see its sequence's
             ``j``-th query token. It is ANDed with the causal mask.
+        mask: Broadcasts to ``[T, H, N]``. Column ``j`` is position ``j`` of the query's own
+            sequence, and a sequence longer than ``N`` gives NaN. If bool, ``True`` may be seen.
+            If float, it is added to the score last, and ``-inf`` hides.
+        key_indices: ``[T, 1 or Hkv, K]`` ints. A query sees only the positions that they select,
+            and the work follows their number, not the context. Negative indices and positions
+            past the sequence are skipped. An index that comes twice counts twice.
+        key_span: Index ``i`` selects positions ``i * key_span`` to ``(i + 1) * key_span - 1``.
+        v_head_dim: With ``v_cache=None``: the values are so many of the keys' first dims.
         kv_cache_dtype: ``"auto"`` for a cache in the type of ``q``, or int8. ``"int8"``;
             ``"uint8"``, offset by 128; or ``"fp8"``, e4m3 codes in a uint8 cache.
         k_scale: What an 8-bit cache's numbers are multiplied by: a float, or a float32 array of 0

@@ -42,6 +42,8 @@ class KVPool:
         v_head_dim: The head size of V. Default: ``head_dim``.
         kv_cache_dtype: ``"auto"`` stores ``dtype``. ``"int8"`` and ``"fp8"`` store a byte per
             element and a scale per token and head, and need no calibration.
+        latent: Stores only keys, whose first ``v_head_dim`` dims are the values. Writes then
+            take ``v=None``.
     """
 
     # Writes change the arrays' buffers in place, so a write must wait for earlier reads. Each read
@@ -58,6 +60,7 @@ class KVPool:
         block_size: int = 16,
         v_head_dim: int | None = None,
         kv_cache_dtype: PoolDtype = "auto",
+        latent: bool = False,
     ) -> None:
         operation = outside_tracing("KVPool")
         if not isinstance(dtype, mx.Dtype) or dtype not in _FLOAT_TYPES:
@@ -77,11 +80,22 @@ class KVPool:
         )
         head_dim = _head_size("head_dim", head_dim)
         v_head_dim = head_dim if v_head_dim is None else _head_size("v_head_dim", v_head_dim)
+        if not isinstance(latent, bool):
+            raise argument_error("KVPool", f"latent must be True or False, but is {latent!r}.")
+        if latent and v_head_dim > head_dim:
+            raise argument_error(
+                "KVPool",
+                f"The values of a latent pool are part of its keys, so v_head_dim must be at most "
+                f"head_dim, {head_dim}, but is {v_head_dim}.",
+            )
         self._dtype, self._kv_cache_dtype = dtype, kv_cache_dtype
+        self._latent_dims = v_head_dim if latent else None
         stored = _STORAGE_TYPES.get(kv_cache_dtype, dtype)
-        self._arrays = [mx.zeros((*shape, dims), stored) for dims in (head_dim, v_head_dim)]
+        sizes = {"k": head_dim} if latent else {"k": head_dim, "v": v_head_dim}
+        planes = {f"{name}_cache": mx.zeros((*shape, dims), stored) for name, dims in sizes.items()}
         if kv_cache_dtype != "auto":
-            self._arrays += [mx.zeros(shape, mx.float32) for _ in range(2)]
+            planes |= {f"{name}_scale": mx.zeros(shape, mx.float32) for name in sizes}
+        self._names, self._arrays = tuple(planes), list(planes.values())
 
     @property
     def num_blocks(self) -> int:
@@ -100,11 +114,15 @@ class KVPool:
         return self._kv_cache_dtype
 
     @property
+    def latent(self) -> bool:
+        return self._latent_dims is not None
+
+    @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays)
 
     def write(
-        self, k: mx.array, v: mx.array, slot_mapping: mx.array, *, stream: Stream = None
+        self, k: mx.array, v: mx.array | None, slot_mapping: mx.array, *, stream: Stream = None
     ) -> None:
         """Stores ``k`` and ``v``, ``[T, Hkv, D]``, as :func:`reshape_and_cache` does."""
         operation = outside_tracing("KVPool.write")
@@ -161,7 +179,7 @@ class KVPool:
         self,
         q: mx.array,
         k: mx.array,
-        v: mx.array,
+        v: mx.array | None,
         block_tables: mx.array | None,
         context_lens: mx.array,
         **options: Unpack[PoolStepOptions],
@@ -250,11 +268,34 @@ class KVPool:
         masses, *self._arrays = scores.sum_masses(operation, arguments, pooled=True)
         return masses
 
+    def index_scores(
+        self,
+        q: mx.array,
+        weights: mx.array,
+        block_tables: mx.array | None,
+        context_lens: mx.array,
+        *,
+        cu_seqlens_q: mx.array | None = None,
+        stream: Stream = None,
+    ) -> mx.array:
+        """:func:`paged_index_scores` over this pool's keys."""
+        operation = outside_tracing("KVPool.index_scores")
+        batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens}
+        others = {"weights": weights, "cu_seqlens_q": cu_seqlens_q, "stream": stream}
+        arguments = self._with_caches(operation, batch | others)
+        result, *self._arrays = scores.score_index(operation, arguments, pooled=True)
+        return result
+
     def gather(self, slot_mapping: mx.array, *, stream: Stream = None) -> tuple[mx.array, mx.array]:
         """Returns the keys and values in the slots, ``[T, Hkv, D]``; zeros outside the pool."""
         operation = outside_tracing("KVPool.gather")
         arguments = {"slot_mapping": slot_mapping, "stream": stream}
-        k, v, *arrays = _ext.gather(operation, self._with_caches(operation, arguments), self._dtype)
+        k, *arrays = _ext.gather(operation, self._with_caches(operation, arguments), self._dtype)
+        if self.latent:
+            with mx.stream(_ext.stream(operation, {"stream": stream})):
+                v = k[..., : self._latent_dims]
+        else:
+            v = arrays.pop(0)
         if validation.is_enabled():
             validation.check_slots(operation, slot_mapping, arrays[0])
         self._arrays = arrays
@@ -301,16 +342,16 @@ class KVPool:
 
     def _add_storage(self, arguments: Arguments) -> Arguments:
         arguments["kv_cache_dtype"] = self._kv_cache_dtype
-        arguments["k_cache"], arguments["v_cache"] = self._arrays[:2]
-        if self._kv_cache_dtype != "auto":
-            arguments["k_scale"], arguments["v_scale"] = self._arrays[2:]
+        arguments.update(zip(self._names, self._arrays, strict=True))
+        if self._latent_dims is not None:
+            arguments["v_head_dim"] = self._latent_dims
         return arguments
 
     def _decode(
         self,
         q: mx.array,
         k: mx.array,
-        v: mx.array,
+        v: mx.array | None,
         block_tables: mx.array,
         context_lens: mx.array,
         options: Arguments,

@@ -1,4 +1,4 @@
-"""How much attention each key gets."""
+"""A number for each key: the attention that it gets, or an indexer's score."""
 
 from typing import Unpack
 
@@ -6,14 +6,19 @@ import mlx.core as mx
 
 from .._base import validation
 from .._base.extension import _ext
-from .._base.options import ScoresOptions, lists_options, supported_by
-from .._base.types import Arguments, Stream
-
-_SUPPORTED = supported_by("scores")
+from .._base.options import KVCacheDtype, ScoresOptions, lists_options
+from .._base.types import Arguments, Scale, Stream
 
 
 def sum_masses(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
     results = _ext.scores(operation, arguments, pooled=pooled)
+    if validation.is_enabled():
+        validation.check_batch(operation, arguments)
+    return results
+
+
+def score_index(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.array]:
+    results = _ext.index_scores(operation, arguments, pooled=pooled)
     if validation.is_enabled():
         validation.check_batch(operation, arguments)
     return results
@@ -40,12 +45,40 @@ def paged_attention_scores(
     Returns:
         float32 ``[S, H, max_blocks * block_size]``, by position in the sequence.
     """
-    operation = "paged_attention_scores"
-    # The extension would accept v_scale, which a pool passes to it.
-    if unknown := sorted(set(options).difference(_SUPPORTED)):
-        raise TypeError(f"[{operation}] There is no option {unknown[0]!r}.")
     batch = {"q": q, "block_tables": block_tables, "context_lens": context_lens, "lse": lse}
-    return sum_masses(operation, {**batch, "k_cache": k_cache, **options})[0]
+    return sum_masses("paged_attention_scores", {**batch, "k_cache": k_cache, **options})[0]
+
+
+def paged_index_scores(
+    q: mx.array,
+    weights: mx.array,
+    k_cache: mx.array,
+    block_tables: mx.array | None,
+    context_lens: mx.array,
+    *,
+    cu_seqlens_q: mx.array | None = None,
+    kv_cache_dtype: KVCacheDtype = "auto",
+    k_scale: Scale = None,
+    stream: Stream = None,
+) -> mx.array:
+    """The indexer of DeepSeek's sparse attention: ``sum(weights[t, h] * relu(q[t, h] . k[j]))``.
+
+    The sum is over the heads, and no score per head is ever stored. A position after the query's
+    own, or past its sequence, gets ``-inf``. A sequence whose length or block ids are out of range
+    gets NaN. The highest scores' positions are ``key_indices`` for :func:`paged_attention`::
+
+        scores = paged_index_scores(q, weights, k_cache, block_tables, context_lens)
+        key_indices = mx.argpartition(-scores, 2047, axis=-1)[:, None, :2048]
+
+    Args:
+        q: ``[T, H, D]`` in float32, float16 or bfloat16. ``D`` is a multiple of 8, up to 576.
+        weights: ``[T, H]`` floats. They carry any scale.
+        k_cache: ``[blocks, 1, block_size, D]``. The rest is as in :func:`paged_attention`.
+
+    Returns:
+        float32 ``[T, max_blocks * block_size]``, by position in the query's sequence.
+    """
+    return score_index("paged_index_scores", locals())[0]
 
 
 def calc_reduced_attn_scores(

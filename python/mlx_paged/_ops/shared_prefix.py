@@ -104,7 +104,7 @@ def _check_prefixes(operation: str, q: mx.array, prefixes: Prefixes) -> None:
 def shared_prefix_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     prefix_tables: mx.array,
     prefix_lens: mx.array,
     block_tables: mx.array,
@@ -118,7 +118,7 @@ def shared_prefix_attention(
 def shared_prefix_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     prefix_tables: mx.array,
     prefix_lens: mx.array,
     block_tables: mx.array,
@@ -132,7 +132,7 @@ def shared_prefix_attention(
 def shared_prefix_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     prefix_tables: mx.array,
     prefix_lens: mx.array,
     block_tables: mx.array,
@@ -146,7 +146,7 @@ def shared_prefix_attention(
 def shared_prefix_attention(
     q: mx.array,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: mx.array | None,
     prefix_tables: mx.array,
     prefix_lens: mx.array,
     block_tables: mx.array,

@@ -1,6 +1,7 @@
 """Changing a cache. No input array reads differently afterwards."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import mlx.core as mx
 
@@ -8,6 +9,9 @@ from .._base import validation
 from .._base.extension import _ext
 from .._base.options import KVCacheDtype
 from .._base.types import Arguments, Scale, Stream
+
+# A latent cache has no values, and so None in place of each of their arrays.
+Values = TypeVar("Values", mx.array, None)
 
 
 def write(
@@ -28,16 +32,16 @@ def copy(operation: str, arguments: Arguments, pooled: bool = False) -> list[mx.
 
 def reshape_and_cache(
     k: mx.array,
-    v: mx.array,
+    v: Values,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: Values,
     slot_mapping: mx.array,
     *,
     kv_cache_dtype: KVCacheDtype = "auto",
     k_scale: Scale = None,
     v_scale: Scale = None,
     stream: Stream = None,
-) -> tuple[mx.array, mx.array]:
+) -> tuple[mx.array, Values]:
     """Returns the caches with each token's key and value in its slot.
 
     A cache's buffer is reused if nobody else holds it when the result is evaluated, and copied
@@ -45,7 +49,7 @@ def reshape_and_cache(
 
     Args:
         k: ``[T, Hkv, D]`` in the type of the caches, unless they are 8-bit.
-        v: ``[T, Hkv, Dv]``.
+        v: ``[T, Hkv, Dv]``. For a latent cache this and ``v_cache`` are ``None``.
         k_cache: In any layout that :func:`paged_attention` reads.
         v_cache: Likewise.
         slot_mapping: ``[T]`` of ``block * block_size + offset``. A slot that is negative or past
@@ -55,22 +59,22 @@ def reshape_and_cache(
             fp8 rounds as ``mx.to_fp8`` does.
         stream: The stream or device to run on.
     """
-    k_cache, v_cache = write("reshape_and_cache", locals())
-    return k_cache, v_cache
+    caches = write("reshape_and_cache", locals())
+    return caches[0], None if v is None else caches[1]
 
 
 def quantize_and_cache(
     k: mx.array,
-    v: mx.array,
+    v: Values,
     k_cache: mx.array,
-    v_cache: mx.array,
+    v_cache: Values,
     k_scale: mx.array,
-    v_scale: mx.array,
+    v_scale: Values,
     slot_mapping: mx.array,
     *,
     kv_cache_dtype: KVCacheDtype = "auto",
     stream: Stream = None,
-) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+) -> tuple[mx.array, Values, mx.array, Values]:
     """:func:`reshape_and_cache` into 8-bit caches, with a scale found for each token and head.
 
     A scale is the row's largest magnitude over 127, or over 448 for fp8, and 1 for zeros. A row
@@ -78,13 +82,15 @@ def quantize_and_cache(
 
     Args:
         k_scale: float32 ``[blocks, Hkv, block_size]``.
-        v_scale: Likewise.
+        v_scale: Likewise, or ``None`` for a latent cache.
 
     Returns:
         ``k_cache``, ``v_cache``, ``k_scale`` and ``v_scale`` with the new tokens.
     """
-    k_cache, v_cache, k_scale, v_scale = write("quantize_and_cache", locals(), finds_scales=True)
-    return k_cache, v_cache, k_scale, v_scale
+    arrays = write("quantize_and_cache", locals(), finds_scales=True)
+    if v is None:
+        return arrays[0], None, arrays[1], None
+    return arrays[0], arrays[1], arrays[2], arrays[3]
 
 
 def write_int8_cache_kv(

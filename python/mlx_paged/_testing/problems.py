@@ -41,22 +41,29 @@ def compare_lse(actual: mx.array, expected: Floats) -> None:
     )
 
 
+def compare_index_scores(actual: mx.array, expected: Floats) -> None:
+    """The same positions must be hidden, and the others within float32's tolerance."""
+    is_hidden = np.isneginf(expected)
+    np.testing.assert_array_equal(np.isneginf(to_numpy(actual)), is_hidden)
+    compare(mx.where(mx.array(is_hidden), 0, actual), np.where(is_hidden, 0, expected))
+
+
 @dataclasses.dataclass
 class Problem:
     q: mx.array
     k_cache: mx.array
-    v_cache: mx.array
+    v_cache: mx.array | None
     block_tables: mx.array | None
     context_lens: mx.array
     options: dict[str, Any]  # those that change the result
 
     @property
-    def arrays(self) -> tuple[mx.array, mx.array, mx.array, mx.array | None, mx.array]:
+    def arrays(self) -> tuple[mx.array, mx.array, mx.array | None, mx.array | None, mx.array]:
         return self.q, self.k_cache, self.v_cache, self.block_tables, self.context_lens
 
     @property
     def score_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name != "v_scale"}
+        return {name: value for name, value in self.options.items() if not name.startswith("v_")}
 
     def expected(self) -> tuple[Floats, Floats]:
         arrays, options = self._in_float64()
@@ -65,7 +72,13 @@ class Problem:
     def expected_masses(self, lse: mx.array) -> Floats:
         (q, k_cache, _, tables, lengths), options = self._in_float64()
         options.pop("sinks", None)
+        options.pop("v_head_dim", None)
         return reference.masses(q, k_cache, tables, lengths, to_numpy(lse), **options)
+
+    def expected_index_scores(self, weights: mx.array) -> Floats:
+        (q, k_cache, _, *batch), options = self._in_float64()
+        offsets = options.get("cu_seqlens_q")
+        return reference.index_scores(q, to_numpy(weights), k_cache, *batch, cu_seqlens_q=offsets)
 
     def _in_float64(self) -> tuple[list[Any], dict[str, Any]]:
         def convert(value: Any) -> Any:
@@ -74,9 +87,14 @@ class Problem:
         options = {name: convert(value) for name, value in self.options.items()}
         q, k_cache, v_cache, *batch = map(convert, self.arrays)
         if stored := options.pop("kv_cache_dtype", None):
-            k_scale, v_scale = (np.expand_dims(options.pop(f"{x}_scale"), -1) for x in "kv")
-            k_cache = reference.decode_bytes(k_cache, stored) * k_scale
-            v_cache = reference.decode_bytes(v_cache, stored) * v_scale
+
+            def decoded(cache: Any, scale: str) -> Floats:
+                return reference.decode_bytes(cache, stored) * np.expand_dims(
+                    options.pop(scale), -1
+                )
+
+            k_cache = decoded(k_cache, "k_scale")
+            v_cache = None if v_cache is None else decoded(v_cache, "v_scale")
         return [q, k_cache, v_cache, *batch], options
 
     def compare(self, out: mx.array, lse: mx.array | None = None) -> None:
@@ -96,13 +114,14 @@ def random_problem(
     head_dim: int = 64,
     value_dim: int | None = None,
     block_size: int | None = 16,
+    latent: bool = False,
     seed: int = 0,
     **options: Any,
 ) -> Problem:
     """Blocks are shuffled; a `block_size` of None makes the cache dense.
 
     Slots that no query sees hold NaN, and table entries wild ids. `True` for `alibi_slopes`,
-    `sinks` or `tree_mask` draws one.
+    `sinks` or `tree_mask` draws one. So does a type for `mask`, and a count for `key_indices`.
     """
     rng = np.random.default_rng(seed)
     counts = [1] * len(lengths) if queries is None else list(queries)
@@ -135,14 +154,30 @@ def random_problem(
     if queries is not None:
         options["cu_seqlens_q"] = mx.array(np.cumsum([0, *counts], dtype=np.int32))
     q = rng.standard_normal((sum(counts), heads, head_dim), np.float32)
+    if isinstance(options.get("mask"), mx.Dtype):
+        options["mask"] = _random_mask(rng, (*q.shape[:2], max([*lengths, 1])), options["mask"])
+    if isinstance(options.get("key_indices"), int):
+        # Some are negative, some lie past their sequence, and some come twice.
+        ends = np.repeat(lengths, counts)[:, None, None] // options.get("key_span", 1) + 2
+        shape = len(q), kv_heads, options["key_indices"]
+        options["key_indices"] = mx.array(rng.integers(-1, ends, shape).astype(np.int32))
+    if latent:
+        options["v_head_dim"] = value_dim or head_dim
     return Problem(
         mx.array(q).astype(dtype),
         mx.array(k_cache).astype(dtype),
-        mx.array(v_cache).astype(dtype),
+        None if latent else mx.array(v_cache).astype(dtype),
         mx.array(tables) if block_size else None,
         mx.array(np.array(lengths, np.int32)),
         options,
     )
+
+
+def _random_mask(rng: np.random.Generator, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    is_seen = rng.random(shape) < 0.6
+    if dtype == mx.bool_:
+        return mx.array(is_seen)
+    return mx.array(np.where(is_seen, rng.standard_normal(shape), -np.inf)).astype(dtype)
 
 
 def quantised(problem: Problem, kv_cache_dtype: str, shared_axes: tuple[int, ...] = ()) -> Problem:
@@ -152,6 +187,8 @@ def quantised(problem: Problem, kv_cache_dtype: str, shared_axes: tuple[int, ...
     """
     options, caches = {**problem.options, "kv_cache_dtype": kv_cache_dtype}, {}
     for name, cache in (("k", problem.k_cache), ("v", problem.v_cache)):
+        if cache is None:
+            continue
         values = to_numpy(cache)
         largest = np.fmax.reduce(np.abs(values), axis=(*shared_axes, 3), keepdims=True)
         scales = (largest / (448 if kv_cache_dtype == "fp8" else 127)).astype(np.float32)

@@ -32,21 +32,25 @@ def relative_error(actual: Floats, expected: Floats) -> float:
 def attention(
     q: Floats,
     k_cache: Floats,
-    v_cache: Floats,
+    v_cache: Floats | None,
     block_tables: Ints | None,
     context_lens: Ints,
     *,
+    v_head_dim: int | None = None,
     sinks: Floats | None = None,
     **options: Any,
 ) -> tuple[Floats, Floats]:
     """Returns out and lse. The caches are `[blocks, Hkv, block_size, D]`, and dequantised."""
+    v_cache = k_cache[..., :v_head_dim] if v_cache is None else v_cache
     out, lse = np.zeros((*q.shape[:2], v_cache.shape[3])), np.zeros(q.shape[:2])
     for scored in _score(q, k_cache, block_tables, context_lens, **options):
         sums = _log_sum_exp(scored.scores, axis=-1)
         if sinks is not None:
             sums = np.logaddexp(sums, sinks[:, None])
-        v = v_cache[scored.slots].swapaxes(0, 1).repeat(q.shape[1] // v_cache.shape[1], axis=0)
-        out[scored.queries] = (_weights(scored.scores, sums[..., None]) @ v).swapaxes(0, 1)
+        weights = _weights(scored.scores, sums[..., None])
+        out[scored.queries] = _by_group(weights, v_cache[scored.slots].swapaxes(0, 1)).swapaxes(
+            0, 1
+        )
         lse[scored.queries] = sums.T
     return out, lse
 
@@ -64,6 +68,25 @@ def masses(
     for scored in _score(q, k_cache, block_tables, context_lens, **options):
         weights = _weights(scored.scores, lse[scored.queries].T[..., None])
         result[scored.sequence][:, scored.positions] = weights.sum(axis=1)
+    return result
+
+
+def index_scores(
+    q: Floats,
+    weights: Floats,
+    k_cache: Floats,
+    block_tables: Ints | None,
+    context_lens: Ints,
+    cu_seqlens_q: Ints | None = None,
+) -> Floats:
+    blocks = 1 if block_tables is None else block_tables.shape[1]
+    result = np.full((len(q), blocks * k_cache.shape[2]), -np.inf)
+    for scored in _score(
+        q, k_cache, block_tables, context_lens, scale=1, cu_seqlens_q=cu_seqlens_q
+    ):
+        sums = np.einsum("th,htj->tj", weights[scored.queries], np.maximum(scored.scores, 0))
+        is_hidden = np.isneginf(scored.scores[0])
+        result[scored.queries, scored.positions] = np.where(is_hidden, -np.inf, sums)
     return result
 
 
@@ -90,12 +113,14 @@ def _score(
     tree_mask: NDArray[np.bool_] | None = None,
     cache_indirection: Ints | None = None,
     cyclic_window: int | None = None,
+    mask: NDArray[Any] | None = None,
+    key_indices: Ints | None = None,
+    key_span: int = 1,
 ) -> Iterator[_Scored]:
     if cyclic_window:
         window = min(window or cyclic_window, cyclic_window)
     total, heads, head_dim = q.shape
-    _, kv_heads, block_size, _ = k_cache.shape
-    group = heads // kv_heads
+    block_size = k_cache.shape[2]
     offsets = np.arange(total + 1) if cu_seqlens_q is None else cu_seqlens_q
 
     for sequence, length in enumerate(context_lens.tolist()):
@@ -120,13 +145,37 @@ def _score(
             holder = sequence // beams * beams + entries[index if width == cyclic_window else j]
         blocks = holder if block_tables is None else block_tables[holder, index // block_size]
         slots = blocks, slice(None), index % block_size
-        k = k_cache[slots].transpose(1, 2, 0).repeat(group, axis=0)
-        scores = q[begin:end].swapaxes(0, 1) @ k * (head_dim**-0.5 if scale is None else scale)
+        scores = _by_group(q[begin:end].swapaxes(0, 1), k_cache[slots].transpose(1, 2, 0))
+        scores *= head_dim**-0.5 if scale is None else scale
         if softcap:
             scores = softcap * np.tanh(scores / softcap)
         if alibi_slopes is not None:
             scores -= alibi_slopes[:, None, None] * np.abs(i - j)
+        if mask is not None:
+            columns = length if mask.shape[-1:] in ((), (1,)) else mask.shape[-1]
+            own = np.broadcast_to(mask, (total, heads, columns))[begin:end, :, j].swapaxes(0, 1)
+            scores += np.where(own, 0, -np.inf) if own.dtype == bool else own
+        if key_indices is not None:
+            times = _times_selected(key_indices[begin:end], j // key_span).swapaxes(0, 1)
+            with np.errstate(divide="ignore"):
+                scores += np.log(times).repeat(heads // len(times), axis=0)
         yield _Scored(sequence, slice(begin, end), j, slots, np.where(visible, scores, -np.inf))
+
+
+def _by_group(rows: Floats, matrices: Floats) -> Floats:
+    """`[H, T, a]` times `[Hkv, a, b]`, each head by the matrix of its KV head."""
+    heads, count, inner = rows.shape
+    products = rows.reshape(len(matrices), heads // len(matrices) * count, inner) @ matrices
+    return products.reshape(heads, count, matrices.shape[2])
+
+
+def _times_selected(key_indices: Ints, wanted: Ints) -> Ints:
+    """How often each row of `key_indices` holds each of `wanted`."""
+    times = np.zeros((*key_indices.shape[:2], wanted.size), np.int64)
+    for row in np.ndindex(key_indices.shape[:2]):
+        entries = np.sort(key_indices[row])
+        times[row] = np.searchsorted(entries, wanted, "right") - np.searchsorted(entries, wanted)
+    return times
 
 
 def merge_states(outs: Floats, lses: Floats) -> tuple[Floats, Floats]:
