@@ -1,5 +1,5 @@
 import pytest
-from lm_support import make_model, save_model
+from lm_support import make_model, save_model, uncompiled_fixture  # noqa: F401
 
 from mlx_paged import lm
 

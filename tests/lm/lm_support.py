@@ -7,6 +7,7 @@ import json
 
 import mlx.core as mx
 import numpy as np
+import pytest
 import tokenizers
 import transformers
 from mlx.utils import tree_map_with_path
@@ -54,6 +55,7 @@ FAMILIES = {
     "qwen3": {},
     "phi": {"partial_rotary_factor": 0.5},
     "phi3": {},
+    "stablelm": {"partial_rotary_factor": 0.5, "use_qkv_bias": False, "layer_norm_eps": 1e-5},
     "gemma3_text": {
         "sliding_window": WINDOW,
         "sliding_window_pattern": 2,
@@ -112,6 +114,16 @@ UNSERVED = {
         "v_head_dim": 8,
     },
 }
+
+
+@pytest.fixture(autouse=True, name="uncompiled")
+def uncompiled_fixture(request, monkeypatch):
+    """On a CPU `mx.compile` runs a C++ compiler, for seconds. Only real models pay for that."""
+    if not request.node.get_closest_marker("download"):
+        monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")  # for child processes
+        mx.disable_compile()
+    yield
+    mx.enable_compile()
 
 
 def make_model(family="llama", seed=0, **changes):

@@ -1,15 +1,23 @@
 """Installing, uninstalling, and what is refused."""
 
+import copy
 import subprocess
 import sys
 import threading
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from lm_support import alone, assert_agree, batched, feed, make_model, make_prompt, stock_alone
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import llama
-from mlx_lm.models.cache import ArraysCache, KVCache, make_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import (
+    ArraysCache,
+    KVCache,
+    RotatingKVCache,
+    make_prompt_cache,
+    trim_prompt_cache,
+)
 
 from mlx_paged import lm
 
@@ -43,6 +51,50 @@ def test_models_do_not_disturb_each_other(install, calls):
     assert calls["attend"] == 0
     assert_agree(alone(paged, make_prompt(12)), expected)
     assert calls["attend"] > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, copy.copy])
+def test_a_copy_of_the_model_stands_alone(install, family, duplicate):
+    expected, prompt = stock_alone(family, 12), make_prompt(12)
+    handle = install(model := make_model(family))
+    twin = duplicate(model)
+    assert vars(twin).keys() == vars(make_model(family)).keys()
+    assert_agree(alone(twin, prompt), expected)
+    assert handle.manager.peak_used_bytes == 0
+    if family == "gpt2":
+        assert type(make_prompt_cache(twin, max_kv_size=8)[0]) is RotatingKVCache
+    own_handle = install(twin)
+    handle.uninstall()
+    assert_agree(alone(twin, prompt), expected)
+    assert own_handle.manager.peak_used_bytes > 0
+
+
+def test_a_model_from_another_package_is_told_so(install, monkeypatch):
+    """mlx-vlm has caches and an attention function of its own, under mlx-lm's names."""
+
+    def reason(model):
+        with pytest.warns(UserWarning, match="No layer can be paged"):
+            return install(model).stock_layers[0]
+
+    model = make_model()
+    foreign = type("KVCache", (KVCache,), {"__module__": "mlx_vlm.models.cache"})
+    model.make_cache = lambda: [foreign(), foreign()]
+    assert "mlx_vlm.models.cache.KVCache, a class from outside mlx-lm" in reason(model)
+
+    class NeedsPixels(nn.Module):
+        layers = (None,)
+
+        def __call__(self, tokens, pixel_values, cache=None):
+            return pixel_values
+
+    assert "NeedsPixels cannot be called as mlx-lm's models are" in reason(NeedsPixels())
+
+    def own_attention(queries, keys, values, cache, scale, mask):
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+    monkeypatch.setattr(llama, "scaled_dot_product_attention", own_attention)
+    assert "own_attention, which is from outside mlx-lm" in reason(make_model())
 
 
 def test_install_on_one_thread_and_generate_on_others(install):

@@ -3,7 +3,7 @@ import functools
 
 import mlx_lm
 import pytest
-from lm_support import make_model, save_model
+from lm_support import make_model, save_model, uncompiled_fixture  # noqa: F401
 from serve_support import Stepper, paged_server
 
 TEMPLATE = (

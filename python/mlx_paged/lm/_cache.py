@@ -9,7 +9,7 @@ from .._kv.batch import narrowest
 from .._kv.eviction import refuse_positional
 from . import _dense
 from ._rows import Rows, Step
-from ._stand_ins import CachedKeys, CachedValues, CausalMask
+from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as
 from ._trees import leaves
 
 
@@ -28,9 +28,8 @@ class PagedCache:
     def __init__(self, rows: Rows, layer: int) -> None:
         self.rows, self.layer = rows, layer
         self.spec = spec = rows.installation.manager.layers[layer]
-        keys = spec.num_kv_heads, spec.head_dim
-        values = spec.num_kv_heads, spec.v_head_dim or spec.head_dim
-        self._expected = keys, spec.dtype, values, spec.dtype
+        self._key_size = spec.num_kv_heads, spec.head_dim
+        self._value_size = spec.num_kv_heads, spec.v_head_dim or spec.head_dim
 
     # What models call.
 
@@ -47,20 +46,16 @@ class PagedCache:
         return CausalMask(window_size or self.spec.window)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[CachedKeys, CachedValues]:
-        rows, spec = self.rows, self.spec
-        batch, _, width, _ = shape = keys.shape
+        rows = self.rows
+        batch, _, width, _ = keys.shape
         # Before the sequences grow, so that a refusal leaves the cache usable.
-        if (shape[1::2], keys.dtype, values.shape[1::2], values.dtype) != self._expected:
-            raise ValueError(
-                f"[mlx_paged.lm] At install the layer had {spec.num_kv_heads} KV heads of "
-                f"{spec.head_dim} in {spec.dtype}, but now it has keys {shape} in {keys.dtype} and "
-                f"values {values.shape} in {values.dtype}. Uninstall, and install again."
-            )
+        k = self._as_stored("keys", keys, self._key_size)
+        v = self._as_stored("values", values, self._value_size)
         self._step = step = rows.change(self.layer, "a forward pass", rows.append, batch, width)
         if step.is_decode:
-            step.batch.write_decode(self.layer, keys, values)
+            step.batch.write_decode(self.layer, k, v)
         else:
-            step.batch.write(self.layer, step.pack(keys), step.pack(values))
+            step.batch.write(self.layer, step.pack(k), step.pack(v))
         return CachedKeys(self, keys), CachedValues(self, values)
 
     def keys_and_values(self) -> tuple[CachedKeys, CachedValues]:
@@ -73,6 +68,8 @@ class PagedCache:
         return CachedKeys(self, keys), CachedValues(self, values)
 
     def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
+        if (dtype := queries.dtype) != self.spec.dtype:
+            return self.attend(queries.astype(self.spec.dtype), scale, mask, sinks).astype(dtype)
         step = self._step
         if type(mask) is CausalMask:
             window, mask = mask.window, None
@@ -165,6 +162,15 @@ class PagedCache:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         return self._derive("copy", self.rows.copy)
+
+    def _as_stored(self, name: str, rows: mx.array, size: tuple[int, int]) -> mx.array:
+        dtype, stored = rows.dtype, self.spec.dtype
+        if rows.shape[1::2] != size or not is_stored_as(dtype, stored):
+            raise ValueError(
+                f"[mlx_paged.lm] At install the layer's {name} had {size[0]} heads of {size[1]} in "
+                f"{stored}, but now they are {rows.shape} in {dtype}. Uninstall, and install again."
+            )
+        return rows if dtype == stored else rows.astype(stored)
 
     def _derive(self, name: Any, make: Any) -> "PagedCache":
         return PagedCache(self.rows.derive(self.layer, name, make), self.layer)

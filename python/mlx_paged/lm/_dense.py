@@ -44,7 +44,9 @@ def attend(
     **options: Any,
 ) -> mx.array:
     """`mask`, if given, replaces the causal one. Its last column is the step's last token."""
-    outputs = []
+    outputs, dtype = [], queries.dtype
+    if mask is not None and mask.dtype == mx.float32:
+        queries = queries.astype(mx.float32)  # MLX takes no mask that is wider than the result
     for row, (sequence, count) in enumerate(zip(sequences, step.counts, strict=True)):
         if count == 0:
             continue
@@ -61,4 +63,4 @@ def attend(
             own_queries, keys, values, mask=own_mask, **options
         )
         outputs.append(out[0].swapaxes(0, 1))
-    return step.unpack(mx.concatenate(outputs))
+    return step.unpack(mx.concatenate(outputs)).astype(dtype)

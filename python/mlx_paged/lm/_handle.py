@@ -108,8 +108,10 @@ class Handle:
             return self._adopt(copy.deepcopy(blank))
 
         make_cache.paged_handle = self  # type: ignore[attr-defined]
-        self._own_make_cache = vars(model).get("make_cache")
-        model.make_cache = make_cache
+        # Python asks `__getstate__` what a copy of the model gets, which must be none of ours.
+        added = {"make_cache": make_cache, "__getstate__": self._state_of_a_copy}
+        self._replaced = {name: vars(model).get(name) for name in added}
+        vars(model).update(added)
         _installed.add(self)
 
     @property
@@ -185,9 +187,7 @@ class Handle:
         self._installation.is_installed = False
         _installed.discard(self)
         if (model := self._model()) is not None:
-            del vars(model)["make_cache"]
-            if self._own_make_cache is not None:
-                model.make_cache = self._own_make_cache
+            self._put_back(vars(model))
         if not _installed:
             _hooks.detach(model)
         self.manager.shrink()
@@ -197,6 +197,21 @@ class Handle:
 
     def __exit__(self, *exception: object) -> None:
         self.uninstall()
+
+    def _put_back(self, attributes: dict[str, Any]) -> None:
+        """Undoes what `install` did to the model's attributes."""
+        for name, own in self._replaced.items():
+            attributes.pop(name, None)
+            if own is not None:
+                attributes[name] = own
+
+    def _state_of_a_copy(self) -> object:
+        model = _alive(self._model)
+        kind: Any = type(model)
+        state = kind.__getstate__(model)
+        if isinstance(state, dict):
+            self._put_back(state := dict(state))
+        return state
 
     def _adopt(self, caches: list[Any], subject: str = "[mlx_paged.lm] The cache") -> list[Any]:
         """A paged cache with the tokens of `caches`, which may be mlx-lm's own."""

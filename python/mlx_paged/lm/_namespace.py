@@ -14,8 +14,8 @@ import xxhash
 from mlx.nn.layers.base import Module
 
 _PIECE_BYTES = 8 * 2**20
-# These change no result: which weights are frozen, and the function that `install` replaces.
-_IGNORED = frozenset({"_no_grad", "make_cache"})
+# These change no result: which weights are frozen, and the functions that `install` adds.
+_IGNORED = frozenset({"_no_grad", "make_cache", "__getstate__"})
 
 
 def model_namespace(model: Any) -> str:

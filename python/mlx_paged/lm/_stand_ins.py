@@ -4,9 +4,14 @@ The model passes them on to mlx-lm's attention function, where we get them back.
 dense keys or a mask, and a model that computes with them raises instead of going wrong.
 """
 
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import mlx.core as mx
+
+
+def is_stored_as(dtype: mx.Dtype, stored: mx.Dtype) -> bool:
+    """A 16-bit model computes in float32 once any input has that type, as embeddings may."""
+    return dtype == stored or dtype == mx.float32
 
 
 class CausalMask:
@@ -38,6 +43,12 @@ class Cached:
     @property
     def dtype(self) -> mx.Dtype:
         return self._newest.dtype
+
+    def astype(self, dtype: mx.Dtype) -> Self:
+        """Some models ask for float32 scores in this way, and the kernels' always are."""
+        if not is_stored_as(dtype, self.dtype):
+            raise TypeError(f"a paged cache cannot round its contents to {dtype}")
+        return type(self)(self.layer, self._newest.astype(dtype))
 
 
 class CachedKeys(Cached):

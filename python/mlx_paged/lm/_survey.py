@@ -1,6 +1,7 @@
 """Finds out which layers the kernels can serve, by tracing the model without evaluating it."""
 
 import copy
+import traceback
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ from .._kv.batch import narrowest
 from .._kv.layer_spec import LayerSpec
 from .._kv.states import StateSpec
 from .._ops.pool import KVPool
-from ._stand_ins import CachedKeys, CachedValues, CausalMask
+from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as
 from ._trees import leaves, map_leaves
 
 # Some models take another path for one token, or once the context is long.
@@ -44,11 +45,12 @@ def survey(model: Any, stock_caches: list[Any]) -> Survey:
         try:
             caches = _trace(model, stock_caches, spies)
         except Exception as error:  # whatever a model raises on a stand-in, it wanted an array
+            reason = _describe(error) if touched else _why_untouched(model, stock_caches, error)
             culprit = touched[-1] if touched else next(iter(spies.values()))
             # Layers with the same window share a mask, which fits only one sort of cache.
             for number, spy in spies.items():
                 if spy.window == culprit.window:
-                    reasons[number] = _describe(error)
+                    reasons[number] = reason
                     del windows[number]
         else:
             specs = {number: spy.spec for number, spy in spies.items()}
@@ -68,14 +70,45 @@ def _reason_against(cache: Any) -> str | None:
         return f"its window keeps the first {cache.keep} tokens too"
     if isinstance(cache, ArraysCache):
         return "it holds a recurrent state, not keys and values"
-    return f"its cache is a {type(cache).__name__}"
+    kind = type(cache)
+    if _package_of(kind.__module__) != "mlx_lm":
+        return (
+            f"its cache is {kind.__module__}.{kind.__qualname__}, a class from outside mlx-lm, and "
+            "only mlx-lm's own caches and attention function are replaced"
+        )
+    return f"its cache is a {kind.__name__}"
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, _UnservableError):
         return str(error)
-    detail = str(error).partition("\n")[0].partition(". ")[0]
-    return f"the model computes with the cache's contents itself ({type(error).__name__}: {detail})"
+    reason = f"the model computes with the cache's contents itself ({_summary(error)})"
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    if _package_of(module) not in ("mlx", "mlx_lm", "mlx_paged"):
+        reason += f", in {module}.{frame.f_code.co_qualname}, which is from outside mlx-lm"
+    return reason
+
+
+def _why_untouched(model: Any, stock_caches: list[Any], error: Exception) -> str:
+    """For a trace that failed before it reached any layer's cache."""
+    try:
+        _trace(model, stock_caches, {})
+    except Exception as on_stock:
+        return (
+            f"{type(model).__module__}.{type(model).__qualname__} cannot be called as mlx-lm's "
+            f"models are, with only tokens and a cache ({_summary(on_stock)})"
+        )
+    return _describe(error)
+
+
+def _summary(error: Exception) -> str:
+    first_sentence = str(error).partition("\n")[0].partition(". ")[0]
+    return f"{type(error).__name__}: {first_sentence}"
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _trace(model: Any, stock_caches: list[Any], spies: dict[int, "_Spy"]) -> list[Any]:
@@ -154,7 +187,7 @@ class _Spy:
         self._expect(
             queries.ndim == 4
             and queries.shape[2] == self._new_tokens
-            and queries.dtype == self.spec.dtype,
+            and is_stored_as(queries.dtype, self.spec.dtype),
             "its queries differ from its keys in type or in number",
         )
         self._has_attended = True

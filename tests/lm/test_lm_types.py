@@ -1,0 +1,56 @@
+"""A 16-bit model that does some of its work in float32."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from lm_support import feed, make_model, make_prompt
+from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.cache import make_prompt_cache
+
+
+def assert_within_rounding(actual, expected, dtype):
+    """A few roundings of the largest value."""
+    assert abs(actual - expected).max() < 4 * mx.finfo(dtype).eps * abs(expected).max()
+
+
+def prompt_then_token(model, **inputs):
+    cache, prompt = make_prompt_cache(model), make_prompt(20)
+    first = model(mx.array([prompt]), cache=cache, **inputs)
+    return first.dtype, np.concatenate([first[0].astype(mx.float32), feed(model, cache, [5])])
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["phi", "stablelm"])
+def test_queries_and_keys_that_the_model_widens(fast_backend, install, family, dtype):
+    model = make_model(family)
+    model.set_dtype(dtype)
+    _, expected = prompt_then_token(model)
+    handle = install(model)
+    assert handle.paged_layers == [0, 1] and handle.manager.layers[0].dtype == dtype
+    found_type, actual = prompt_then_token(model)
+    assert found_type == dtype
+    assert_within_rounding(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
+def test_float32_embeddings(fast_backend, install, family, kv_cache_dtype):
+    model = make_model(family)
+    model.set_dtype(mx.bfloat16)
+    embeddings = mx.random.normal((1, 20, 32))
+    _, expected = prompt_then_token(model, input_embeddings=mx.array(embeddings))
+    install(model, kv_cache_dtype=kv_cache_dtype)
+    found_type, actual = prompt_then_token(model, input_embeddings=embeddings)
+    assert found_type == mx.float32
+    assert_within_rounding(actual, expected, mx.bfloat16)
+
+
+def test_a_float32_mask(fast_backend, install):
+    model = make_model()
+    model.set_dtype(mx.bfloat16)
+    (q, k, v), mask = mx.random.normal((3, 1, 2, 9, 8)), mx.random.normal((9, 9))
+    expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.5, mask=mask)
+    install(model)
+    cache = make_prompt_cache(model)[0]
+    actual = scaled_dot_product_attention(q, *cache.update_and_fetch(k, v), cache, 0.5, mask)
+    assert_within_rounding(np.array(actual), np.array(expected), mx.bfloat16)
