@@ -47,15 +47,19 @@ class Addressing {
     }
   }
 
-  // The length must be within the batch's capacity.
+  // Nothing else may be asked of a sequence that fails this, or is longer than the batch's
+  // capacity.
+  bool has_entry_for_each_token() const {
+    return !beam_entries_ || params_.beams.by_cyclic_index || length_ <= params_.beams.width;
+  }
+
+  bool is_in_cache(SlotSpan span) const {
+    return span.block >= 0 && span.block < params_.num_blocks;
+  }
+
   bool stays_in_cache(Range tokens) const {
-    if (beam_entries_ && !params_.beams.by_cyclic_index && length_ > params_.beams.width) {
-      return false;
-    }
     bool inside = true;
-    for_each_span(tokens, [&](SlotSpan span) {
-      inside &= span.block >= 0 && span.block < params_.num_blocks;
-    });
+    for_each_span(tokens, [&](SlotSpan span) { inside &= is_in_cache(span); });
     return inside;
   }
 

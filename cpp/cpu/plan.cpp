@@ -36,11 +36,15 @@ bool is_valid(
     const AttentionParams& params, const AttentionArrays& arrays, int index, Sequence sequence) {
   const BatchParams& batch = params.batch;
   if (sequence.length < 0 || sequence.length > batch.capacity ||
-      (arrays.options.tree_mask && sequence.num_queries > params.tree_width)) {
+      (arrays.options.tree_mask && sequence.num_queries > params.tree_width) ||
+      (params.mask.type != kNoMask && sequence.length > params.mask.width)) {
     return false;
   }
   const Range keys = visible_keys(sequence, {0, sequence.num_queries}, batch.causal, batch.window);
-  return Addressing(params, arrays, index, sequence.length).stays_in_cache(keys);
+  const Addressing addressing(params, arrays, index, sequence.length);
+  // The ids of selected keys are checked as they are read, so that no work follows the context.
+  return addressing.has_entry_for_each_token() &&
+         (has_selection(params) || addressing.stays_in_cache(keys));
 }
 
 // Calls visit(index, sequence, whether it is valid) for each sequence that has queries. Returns
@@ -69,26 +73,34 @@ double estimate_work(const AttentionParams& params, const QueryTile& tile, Range
 void add_sequence(const AttentionParams& params, int index, Sequence sequence, Plan& plan) {
   const BatchParams& batch = params.batch;
   const int64_t rows = int64_t{sequence.num_queries} * batch.group;
-  for (int64_t first_row = 0; first_row < rows; first_row += kTileRows) {
-    const int num_rows = std::min<int64_t>(kTileRows, rows - first_row);
+  const SelectionParams& selection = params.selection;
+  for (int64_t first_row = 0; first_row < rows;) {
+    const int64_t end_row =
+        has_selection(params) ? (first_row / batch.group + 1) * batch.group : rows;
+    const int num_rows = std::min<int64_t>(kTileRows, end_row - first_row);
     const QueryTile tile{index, sequence, first_row, num_rows, batch.group};
     const Range keys =
-        visible_keys(sequence, tile.queries({0, num_rows}), batch.causal, batch.window);
+        has_selection(params)
+            ? Range{0, selection.count * selection.span}
+            : visible_keys(sequence, tile.queries({0, num_rows}), batch.causal, batch.window);
     plan.items.push_back({tile, keys, TileWork::kWhole, estimate_work(params, tile, keys)});
     plan.work += plan.items.back().work * batch.num_kv_heads;
+    first_row += num_rows;
   }
 }
 
-int most_task_heads(const BatchParams& batch, const QueryTile& tile) {
-  return tile.num_rows <= kMaxRowsOfSharedTask ? std::min(batch.num_kv_heads, kMaxTaskHeads) : 1;
+// Heads can share a task only if they read the same tokens.
+int most_task_heads(const AttentionParams& params, const QueryTile& tile) {
+  const bool can_share = tile.num_rows <= kMaxRowsOfSharedTask && params.selection.head_stride == 0;
+  return can_share ? std::min(params.batch.num_kv_heads, kMaxTaskHeads) : 1;
 }
 
 // A task above `limit` gives up keys rather than heads, as long as the parts stay long.
-int count_parts(const BatchParams& batch, const TileWork& item, int key_tiles, double limit) {
+int count_parts(const AttentionParams& params, const TileWork& item, int key_tiles, double limit) {
   const auto parts_for = [&](int heads, int fewest_tiles) -> int {
     return std::min<double>(std::ceil(item.work * heads / limit), key_tiles / fewest_tiles);
   };
-  return std::max(parts_for(1, 4), parts_for(most_task_heads(batch, item.tile), 16));
+  return std::max(parts_for(1, 4), parts_for(most_task_heads(params, item.tile), 16));
 }
 
 // Only tasks above `limit` are split, so there are at most 2 * plan.work / limit partial ones.
@@ -96,7 +108,7 @@ void split_items(const AttentionParams& params, double limit, Plan& plan) {
   for (size_t i = 0, count = plan.items.size(); i < count; ++i) {
     const TileWork whole = plan.items[i];
     const int64_t key_tiles = ceil_div(whole.keys.end - whole.keys.begin, kTileKeys);
-    const int parts = count_parts(params.batch, whole, key_tiles, limit);
+    const int parts = count_parts(params, whole, key_tiles, limit);
     if (parts < 2) {
       continue;
     }
@@ -114,11 +126,11 @@ void split_items(const AttentionParams& params, double limit, Plan& plan) {
   }
 }
 
-void list_tasks(const BatchParams& batch, double limit, Plan& plan) {
-  const int heads = batch.num_kv_heads;
+void list_tasks(const AttentionParams& params, double limit, Plan& plan) {
+  const int heads = params.batch.num_kv_heads;
   for (int index = 0; index < std::ssize(plan.items); ++index) {
     const TileWork& item = plan.items[index];
-    const int fewest = ceil_div(heads, most_task_heads(batch, item.tile));
+    const int fewest = ceil_div(heads, most_task_heads(params, item.tile));
     const int64_t count = std::clamp<double>(std::round(item.work * heads / limit), fewest, heads);
     for (int64_t i = 0; i < count; ++i) {
       plan.tasks.push_back({index, {int(heads * i / count), int(heads * (i + 1) / count)}});
@@ -146,6 +158,18 @@ std::vector<std::optional<Sequence>> read_sequences(
   return sequences;
 }
 
+std::vector<std::optional<QueryTile>> read_queries(
+    const AttentionParams& params, const AttentionArrays& arrays) {
+  const int group = params.batch.group;
+  std::vector<std::optional<QueryTile>> queries(params.batch.num_queries);
+  for_each_sequence(params, arrays, [&](int index, Sequence sequence, bool valid) {
+    for (int64_t query = 0; valid && query < sequence.num_queries; ++query) {
+      queries[sequence.first_query + query] = {index, sequence, query * group, group, group};
+    }
+  });
+  return queries;
+}
+
 Plan make_plan(const AttentionParams& params, const AttentionArrays& arrays, int threads) {
   Plan plan;
   const auto add = [&](int index, Sequence sequence, bool valid) {
@@ -163,7 +187,7 @@ Plan make_plan(const AttentionParams& params, const AttentionArrays& arrays, int
       threads > 1 ? std::max<double>(plan.work / (threads * kTasksPerThread), kWorkPerThread)
                   : plan.work;
   split_items(params, limit, plan);
-  list_tasks(params.batch, limit, plan);
+  list_tasks(params, limit, plan);
   return plan;
 }
 

@@ -21,8 +21,12 @@ constexpr int kMaxTaskHeads = 8;
 constexpr int kMaxRowsOfSharedTask = 16;
 static_assert(kMaxTaskHeads * kMaxRowsOfSharedTask <= kTileRows);
 
+inline bool has_selection(const AttentionParams& params) {
+  return params.selection.span > 0;
+}
+
 // Consecutive rows of one sequence, for any one KV head. Rows run over that KV head's query heads
-// first, so that neighbours see nearly the same keys.
+// first, so that neighbours see nearly the same keys. With key_indices, all are of one query.
 struct QueryTile {
   int sequence_index;
   Sequence sequence;
@@ -44,7 +48,7 @@ struct TileWork {
   static constexpr int kWhole = -1;
 
   QueryTile tile;
-  Range keys;
+  Range keys;      // positions, or with key_indices, as numbered by Selection
   int first_state; // where its rows' partial results go, or kWhole if these are all the keys
   double work;     // for one KV head
 };
@@ -73,6 +77,10 @@ struct Plan {
 
 // A sequence with wrong contents is absent, and one without queries has no keys either.
 std::vector<std::optional<Sequence>> read_sequences(
+    const AttentionParams& params, const AttentionArrays& arrays);
+
+// For each row of q, its heads as one tile of any size. Absent if its sequence has wrong contents.
+std::vector<std::optional<QueryTile>> read_queries(
     const AttentionParams& params, const AttentionArrays& arrays);
 
 // Depends on nothing but its arguments, so a call always gives the same bits.

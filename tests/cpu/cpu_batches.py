@@ -26,6 +26,7 @@ from structs import c_type
 from mlx_paged._testing import reference as _reference
 
 INT_MAX = 2**31 - 1
+MASK_TYPES = [None, np.bool_, np.float32, np.float16, np.uint16]  # in the order of MaskType
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Batch:
             v_scale=scale_layout(self.v_scales),
             format=FORMATS.index(self.cache_format),
             cyclic_window=cycle,
+            is_latent=self.v.ctypes.data == self.k.ctypes.data,
             batch=batch,
             head_dim=head_dim,
             value_dim=value_dim,
@@ -88,9 +90,17 @@ class Batch:
         if entries is not None:
             _, beams, width = entries.shape
             params.beams = (*strides(entries), beams, width, width == cycle, self.owns_last)
+        mask, indices = self.options.get("mask"), self.options.get("key_indices")
+        if mask is not None:
+            mask = np.broadcast_to(mask, (tokens, heads, mask.shape[-1]))
+            params.mask = (*strides(mask), mask.shape[2], MASK_TYPES.index(mask.dtype.type))
+        if indices is not None:
+            indices = np.broadcast_to(indices, (tokens, kv_heads, indices.shape[2]))
+            span = self.options.get("key_span", 1)
+            params.selection = (*strides(indices), indices.shape[2], span)
         inputs = (self.q, self.k, self.v, self.lens, self.tables, offsets)
         inputs += (array_or_null(self.k_scales), array_or_null(self.v_scales))
-        inputs += (slopes, sinks, tree, entries)
+        inputs += (slopes, sinks, tree, entries, mask, indices)
         return params, inputs
 
     def attend(self, kernels: Kernels) -> tuple[np.ndarray, np.ndarray]:
@@ -114,10 +124,22 @@ class Batch:
         expected = _reference.masses(decode(self.q), k, self.tables, self.lens, lse, **self.options)
         assert_rows_close(masses, expected, "float32")
 
+    def index_scores(self, kernels: Kernels, weights: np.ndarray) -> np.ndarray:
+        attention, inputs = self.arguments()
+        width = attention.batch.capacity
+        params = c_type("IndexParams")(attention, *strides(weights), width)
+        scores = np.full((len(self.q), width), 123, np.float32)
+        kernels.call(
+            "score_index", TYPES.index(self.dtype), params, *inputs, None, None, weights, scores
+        )
+        return scores
+
     def reference(self) -> tuple[np.ndarray, np.ndarray]:
         k = dequantised(self.k, self.cache_format, self.k_scales)
         v = dequantised(self.v, self.cache_format, self.v_scales)
         options = dict(self.options)
+        if "mask" in options and options["mask"].dtype != bool:
+            options["mask"] = decode(options["mask"])
         if self.owns_last:
             entries = options["cache_indirection"] = options["cache_indirection"].copy()
             groups, beams = np.divmod(np.arange(len(self.lens)), entries.shape[1])
@@ -128,6 +150,12 @@ class Batch:
         (out, lse), (expected_out, expected_lse) = self.attend(kernels), self.reference()
         assert_rows_close(out, expected_out, self.dtype)
         np.testing.assert_allclose(lse, expected_lse, rtol=1e-5, atol=1e-5, equal_nan=False)
+
+
+def random_mask(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    is_seen = rng.random(shape) < 0.6
+    biases = np.where(is_seen, rng.normal(size=shape), -np.inf)
+    return is_seen if dtype == "bool" else encode(biases, dtype)
 
 
 def quantise(
@@ -165,6 +193,7 @@ def make_batch(
     beams: int = 0,
     by_cyclic_index: bool = False,
     owns_last: bool = False,
+    latent: bool = False,
     **options: Any,
 ) -> Batch:
     """Random data in shuffled blocks. What no query sees holds NaN, or a wild block id or beam."""
@@ -206,7 +235,13 @@ def make_batch(
         else quantise(cache, cache_format, scaling, rng)
         for cache in caches
     )
-    arrays = (q, lay_out(k, layouts[0]), lay_out(v, layouts[1]), None if dense else tables)
+    k, v = lay_out(k, layouts[0]), lay_out(v, layouts[1])
+    if latent:
+        v, v_scales = (
+            (k[..., : dims[1]] if k.ndim == 4 else k[:, :, : dims[1] // k.shape[4]]),
+            k_scales,
+        )
+    arrays = (q, k, v, None if dense else tables)
     return Batch(
         dtype, *arrays, np.int32(lens), options, cache_format, k_scales, v_scales, owns_last
     )

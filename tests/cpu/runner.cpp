@@ -103,13 +103,16 @@ struct Call {
     const auto type = FloatType(first_argument);
     const std::vector<Buffer>& b = buffers;
     const auto attention = [&]() -> AttentionArrays {
-      return {b[0],  b[1], b[2], b[3], b[4], b[5], b[6], b[7], {b[8], b[9], b[10], b[11]},
-              b[12], b[13]};
+      return {
+          b[0],  b[1], b[2], b[3], b[4], b[5], b[6], b[7], {b[8], b[9], b[10], b[11], b[12], b[13]},
+          b[14], b[15]};
     };
     if (function == "attend") {
       attend(type, as<AttentionParams>(), attention());
     } else if (function == "sum_masses") {
-      sum_masses(type, as<ScoreParams>(), {attention(), b[14], b[15]});
+      sum_masses(type, as<ScoreParams>(), {attention(), b[16], b[17]});
+    } else if (function == "score_index") {
+      score_index(type, as<IndexParams>(), {attention(), b[16], b[17]});
     } else if (function == "merge_states") {
       merge_states(type, as<MergeParams>(), b[0], b[1], b[2], b[3]);
     } else if (function == "store_tokens" || function == "gather_tokens") {

@@ -22,6 +22,12 @@ def test_attention_gives_nan_when_memory_runs_out(host_kernels, mode):
     assert all(np.isnan(result).all() for result in results)
 
 
+def test_index_scores_are_nan_when_memory_runs_out(host_kernels):
+    kernels = replace(host_kernels, mode="without_memory")
+    batch = make_batch([50, 40], kv_heads=1)
+    assert np.isnan(batch.index_scores(kernels, np.ones((2, 2), np.float32))).all()
+
+
 @pytest.mark.skipif(HOST_IS_ARM or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
 def test_an_old_processor_meets_no_new_instruction(host_kernels):
     old = replace(host_kernels, command=("qemu-x86_64", "-cpu", "qemu64", *host_kernels.command))

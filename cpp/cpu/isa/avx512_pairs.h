@@ -66,15 +66,14 @@ INLINE inline __m512i look_up_byte(__m512i sizes) {
 // Of every 16 codes, the first 8 go to the first vector, and the others to the second.
 template <class Format, int Count = 2>
 INLINE inline void decode_codes(__m512i codes, Bits* target) {
-  constexpr bool kIsInteger = !std::is_same_v<Format, Fp8>;
   const __m512i sign = _mm512_set1_epi8(-128);
   if constexpr (std::is_same_v<Format, Uint8>) {
     codes ^= sign;
   }
-  const __m512i sizes = kIsInteger ? _mm512_abs_epi8(codes) : codes;
+  const __m512i sizes = kIsInteger<Format> ? _mm512_abs_epi8(codes) : codes;
   const __m512i low = look_up_byte<Format, 0>(sizes);
   __m512i high = look_up_byte<Format, 8>(sizes);
-  if constexpr (kIsInteger) {
+  if constexpr (kIsInteger<Format>) {
     // A size of 128 wraps to the entry for 0, which has the right low byte. This mends the other.
     const __m512i gap = _mm512_set1_epi8(128 - (bfloat16_of<Format>(128) >> 8));
     high = _mm512_max_epu8(high, _mm512_subs_epu8(sizes, gap));

@@ -6,10 +6,8 @@ void attend(FloatType type, const AttentionParams& params, const AttentionArrays
   active_isa().attend(type, params, arrays);
 }
 
-void score_index(FloatType, const IndexParams& params, const IndexArrays& arrays) {
-  for (int64_t i = 0; i < int64_t(params.attention.batch.num_queries) * params.width; ++i) {
-    arrays.scores[i] = __builtin_nanf(""); // not yet implemented
-  }
+void score_index(FloatType type, const IndexParams& params, const IndexArrays& arrays) {
+  active_isa().score_index(type, params, arrays);
 }
 
 void sum_masses(FloatType type, const ScoreParams& params, const ScoreArrays& arrays) {

@@ -17,6 +17,7 @@
 #include <memory>
 #include <new>
 #include <numbers>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
@@ -24,6 +25,7 @@
 #include "cpu/kernels.h"
 #include "cpu/layouts.h"
 #include "cpu/plan.h"
+#include "cpu/selection.h"
 #include "cpu/thread_pool.h"
 #include "metal/shared/hadamard.h"
 #include "metal/shared/quantise.h"
@@ -49,6 +51,7 @@ struct Isa {
   const char* name;
   decltype(cpu::attend)* attend;
   decltype(cpu::sum_masses)* sum_masses;
+  decltype(cpu::score_index)* score_index;
   decltype(cpu::merge_states)* merge_states;
   decltype(cpu::store_tokens)* store_tokens;
   decltype(cpu::gather_tokens)* gather_tokens;

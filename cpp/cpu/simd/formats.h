@@ -70,6 +70,9 @@ template <class Format>
 constexpr bool kIsScaled = sizeof(typename Format::Stored) == 1;
 
 template <class Format>
+constexpr bool kIsInteger = kIsScaled<Format> && !std::is_same_v<Format, Fp8>;
+
+template <class Format>
 constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
 
 template <class Visit>

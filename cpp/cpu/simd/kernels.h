@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/simd/attention.h"
+#include "cpu/simd/index_scores.h"
 #include "cpu/simd/int8_cache.h"
 #include "cpu/simd/masses.h"
 #include "cpu/simd/merge.h"
@@ -10,7 +11,7 @@
 
 namespace mlx_paged::cpu::ISA {
 
-constexpr Isa kKernels{kName,        attend,        sum_masses,      merge_states,
-                       store_tokens, gather_tokens, write_int8_cache};
+constexpr Isa kKernels{kName,        attend,       sum_masses,    score_index,
+                       merge_states, store_tokens, gather_tokens, write_int8_cache};
 
 } // namespace mlx_paged::cpu::ISA

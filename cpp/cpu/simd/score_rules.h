@@ -1,9 +1,11 @@
-// Score rules: from scaled dot products to logits, by soft cap, ALiBi and the masks.
+// Score rules: from scaled dot products to logits, by soft cap, ALiBi and what hides keys by
+// position.
 
 #pragma once
 
 #include "cpu/simd/exponential.h"
 #include "cpu/simd/panel.h"
+#include "cpu/simd/tile_places.h"
 
 namespace mlx_paged::cpu::ISA {
 
@@ -23,9 +25,12 @@ class ScoreRules {
     const Range of_first = keys_of(queries.begin);
     const Range of_last = keys_of(queries.end - 1);
     seen_by_any_ = {of_first.begin, of_last.end};
-    seen_by_all_ = {
-        of_last.begin,
-        arrays.options.tree_mask ? std::min(of_first.end, first_query_key()) : of_first.end};
+    seen_by_all_ = {of_last.begin, of_first.end};
+    // A draft token may be anywhere among selected keys.
+    first_draft_ = !arrays.options.tree_mask ? kAllKeys.end
+                   : has_selection(params)   ? 0
+                                             : first_query_key();
+    seen_by_all_.end = std::min(seen_by_all_.end, first_draft_);
     for (int column = 0; column < panel.columns(); ++column) {
       Column& lanes = columns_[column];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -46,23 +51,24 @@ class ScoreRules {
   }
 
   // `keys`, less those at the end that no row sees. Empty if the panel can skip them all.
-  Range trim(Range keys) const {
-    return {keys.begin, keys.end > seen_by_any_.begin ? std::min(keys.end, seen_by_any_.end) : 0};
+  TileKeys trim(TileKeys keys) const {
+    keys.end = keys.end > seen_by_any_.begin ? std::min(keys.end, seen_by_any_.end) : 0;
+    return keys;
   }
 
   bool hides_any(Range keys) const {
     return keys.begin < seen_by_all_.begin || keys.end > seen_by_all_.end;
   }
 
-  bool sees(int row, int key) const {
-    const Range keys = keys_of(tile_->query(row));
-    return key >= keys.begin && key < keys.end &&
-           (!arrays_->options.tree_mask || key < first_query_key() ||
-            tree_allows(tree_row(row), key));
+  // `key` counts from the first of `keys`.
+  bool sees(int row, TileKeys keys, int key) const {
+    const Range own = keys_of(tile_->query(row));
+    return keys.begin + key >= own.begin && keys.begin + key < own.end &&
+           (!arrays_->options.tree_mask || tree_allows(tree_row(row), keys.position(key)));
   }
 
   // Hidden keys, and the lanes past the last key, get -inf whatever their score was.
-  [[gnu::noinline]] void apply(int kv_head, Range keys, float* scores) const {
+  [[gnu::noinline]] void apply(int kv_head, TileKeys keys, float* scores) const {
     if (const float cap = params_->score.softcap; cap != 0) {
       // An infinite inverse, of a subnormal cap, would turn a score of zero into NaN.
       const float inverse = std::min(1 / cap, std::numeric_limits<float>::max());
@@ -80,12 +86,14 @@ class ScoreRules {
         return key < lanes.begin - keys.begin ? hidden : key < end ? score : hidden;
       });
     }
-    if (arrays_->options.tree_mask && keys.end > first_query_key()) {
+    if (keys.end > first_draft_) {
       apply_tree_mask(keys, scores);
     }
   }
 
  private:
+  static constexpr Range kAllKeys{0, std::numeric_limits<int>::max()};
+
   // What each lane's row needs.
   struct Column {
     Ints key; // counted from the vector's first
@@ -115,7 +123,17 @@ class ScoreRules {
     }
   }
 
-  void apply_alibi(int kv_head, Range keys, float* scores) const {
+  static Ints distances(TileKeys keys, Ints position, Ints key) {
+    if (!keys.positions) {
+      return position - keys.begin - key;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      position[lane] -= keys.positions[key[lane]];
+    }
+    return position;
+  }
+
+  void apply_alibi(int kv_head, TileKeys keys, float* scores) const {
     for (int column = 0; column < panel_.columns(); ++column) {
       Floats slopes;
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -123,25 +141,28 @@ class ScoreRules {
         slopes[lane] = arrays_->options.alibi_slopes[head * params_->slopes_stride];
       }
       transform_column(column, keys, scores, [=](Floats score, const Column& lanes, Ints key) {
-        return score - slopes * abs(to_floats(lanes.position - keys.begin - key));
+        return score - slopes * abs(to_floats(distances(keys, lanes.position, key)));
       });
     }
   }
 
-  void apply_tree_mask(Range keys, float* scores) const {
+  void apply_tree_mask(TileKeys keys, float* scores) const {
     for (int row = 0; row < panel_.num_rows(); ++row) {
       const bool* mask = tree_row(panel_.rows.begin + row);
-      for (int key = std::max(keys.begin, first_query_key()); key < keys.end; ++key) {
-        if (!tree_allows(mask, key)) {
-          scores[(key - keys.begin) * panel_.width + row] = -kInfinity;
+      for (int key = std::max(keys.begin, first_draft_) - keys.begin; key < keys.count(); ++key) {
+        if (!tree_allows(mask, keys.position(key))) {
+          scores[key * panel_.width + row] = -kInfinity;
         }
       }
     }
   }
 
+  // Selected keys that their query cannot see never get into a tile.
   Range keys_of(int query) const {
     const BatchParams& batch = params_->batch;
-    return visible_keys(tile_->sequence, {query, query + 1}, batch.causal, batch.window);
+    return has_selection(*params_)
+               ? kAllKeys
+               : visible_keys(tile_->sequence, {query, query + 1}, batch.causal, batch.window);
   }
 
   int first_query_key() const { return query_position(tile_->sequence, 0); }
@@ -150,8 +171,9 @@ class ScoreRules {
     return arrays_->options.tree_mask + tile_->token(row) * params_->tree_row_stride;
   }
 
-  bool tree_allows(const bool* mask, int key) const {
-    return mask[int64_t{key - first_query_key()} * params_->tree_stride];
+  bool tree_allows(const bool* mask, int position) const {
+    const int64_t draft = position - first_query_key();
+    return draft < 0 || mask[draft * params_->tree_stride];
   }
 
   Column columns_[kBlockVectors];
@@ -161,6 +183,7 @@ class ScoreRules {
   Panel panel_;
   Range seen_by_any_;
   Range seen_by_all_;
+  int first_draft_; // the tree mask hides no key before this
 };
 
 } // namespace mlx_paged::cpu::ISA

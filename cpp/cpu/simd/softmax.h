@@ -53,6 +53,9 @@ class RowState {
     }
   }
 
+  // Its output and lse become NaN.
+  void spoil() { merge(kNan, 1, nullptr); }
+
   // May shrink `other`.
   void merge(RowState& other) {
     if (factor_ != other.factor_) [[unlikely]] {

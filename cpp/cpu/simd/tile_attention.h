@@ -57,8 +57,7 @@ class TileAttention {
 
   template <class Format>
   void sum_keys(Range keys, HeadStates states) {
-    const Addressing addressing(params_, arrays_, tile_.sequence_index, tile_.sequence.length);
-    TilePlaces places(addressing, keys);
+    TilePlaces places(params_, arrays_, tile_, kv_heads_.begin, keys);
     TileReader<Format> k(keys_of(params_, arrays_), places, work_.keys);
     TileReader<Format> v(values_of(params_, arrays_), places, work_.values);
     k.request_all(kv_heads_);
@@ -71,12 +70,15 @@ class TileAttention {
       }
       end_chunk(states);
     }
+    if (places.met_wild_id()) {
+      spoil(states);
+    }
   }
 
   template <class Format>
   struct Step {
     int kv_head;
-    Range range;
+    TileKeys range;
     const Tile<Format>& keys;
     const Tile<Format>& values;
     Lookahead& next_keys;
@@ -91,23 +93,28 @@ class TileAttention {
     return work_.softmax[kv_head - kv_heads_.begin][panel];
   }
 
-  [[gnu::noinline]] void clear(HeadStates states) const {
+  template <class Visit>
+  void for_each_state(HeadStates states, Visit visit) const {
     for (int index = 0; index < kv_heads_.end - kv_heads_.begin; ++index) {
       for (int row = 0; row < tile_.num_rows; ++row) {
-        states.of(index)[row].clear(params_.value_dim, weight_factor_);
+        visit(states.of(index)[row]);
       }
     }
   }
 
+  [[gnu::noinline]] void clear(HeadStates states) const {
+    for_each_state(
+        states, [this](RowState& state) { state.clear(params_.value_dim, weight_factor_); });
+  }
+
+  [[gnu::noinline]] void spoil(HeadStates states) const {
+    for_each_state(states, [](RowState& state) { state.spoil(); });
+  }
+
   [[gnu::noinline]] bool are_moderate(HeadStates states) const {
-    for (int index = 0; index < kv_heads_.end - kv_heads_.begin; ++index) {
-      for (int row = 0; row < tile_.num_rows; ++row) {
-        if (!states.of(index)[row].is_moderate()) {
-          return false;
-        }
-      }
-    }
-    return true;
+    bool all = true;
+    for_each_state(states, [&](RowState& state) { all &= state.is_moderate(); });
+    return all;
   }
 
   [[gnu::noinline]] void begin_chunk() const {
@@ -134,11 +141,11 @@ class TileAttention {
   // Attends to a tile for each head in turn, and moves `places` on.
   template <class Format>
   void attend_tile(TilePlaces& places, TileReader<Format>& k, TileReader<Format>& v) {
-    const Range range = places.keys();
+    const TileKeys range = places.keys();
     const int products = scores_.count_products(range);
     k.find_keys(scores_.order_of_keys());
     // Only in rows can hidden keys be left out.
-    v.find_keys(scores_.is_narrow && !scores_.hides_any(range) ? Order::columns : Order::rows);
+    v.find_keys(scores_.is_narrow && !scores_.may_hide_any(range) ? Order::columns : Order::rows);
     for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
       const Tile<Format>& keys = k.read(head);
       const Tile<Format>& values = v.read(head);
@@ -152,6 +159,7 @@ class TileAttention {
       Lookahead next_keys = k.look_ahead(next_head, products);
       Lookahead next_values = v.look_ahead(next_head, products);
       const Step<Format> step{head, range, keys, values, next_keys, next_values};
+      values_are_finite_ = false;
       scores_.is_narrow ? attend_narrow(step) : attend_wide(step);
     }
   }
@@ -174,9 +182,9 @@ class TileAttention {
   void attend_panel(int index, const Step<Format>& step) {
     const Panel panel = scores_.panels[index];
     const ScoreRules& rules = work_.rules[index];
-    const Range keys =
+    const TileKeys keys =
         scores_.score<Width>(step.kv_head, index, step.range, step.keys, step.next_keys);
-    const int count = keys.end - keys.begin;
+    const int count = keys.count();
     if (count <= 0) {
       return;
     }
@@ -184,7 +192,8 @@ class TileAttention {
     step.values.template apply_scales<Width>(panel, count, weight_factor_, work_.scores);
     float* outputs = output_of(step.kv_head, panel.rows.begin);
     // All of the tile's keys count here, since a pair may reach past the last that the panel sees.
-    if (rules.hides_any(step.range) && !step.values.is_finite()) [[unlikely]] {
+    const bool hides_any = rules.hides_any(step.range) || work_.mask.hides_any();
+    if (hides_any && !is_finite_once(step.values)) [[unlikely]] {
       add_visible_values(panel, rules, keys, step.values, outputs);
     } else if constexpr (Width == kWide) {
       scores_.with_operands<kWide, Format>([&]<class Operands>(Operands) {
@@ -197,6 +206,11 @@ class TileAttention {
           work_.scores, work_.rescale, step.values, count, scores_.is_paired(panel),
           step.next_values, outputs);
     }
+  }
+
+  template <class Format>
+  bool is_finite_once(const Tile<Format>& values) {
+    return values_are_finite_ = values_are_finite_ || values.is_finite();
   }
 
   // The last panel is done with the keys, and their buffer may still be cached.
@@ -215,15 +229,15 @@ class TileAttention {
   [[gnu::noinline]] void add_visible_values(
       Panel panel,
       const ScoreRules& rules,
-      Range keys,
+      TileKeys keys,
       const Tile<Format>& values,
       float* outputs) {
     for (int i = 0; i < panel.num_rows(); ++i) {
       const int row = panel.rows.begin + i;
       for (int vector = 0; vector < values.vectors; ++vector) {
         Floats sum{};
-        for (int key = 0; key < keys.end - keys.begin; ++key) {
-          if (rules.sees(row, keys.begin + key)) {
+        for (int key = 0; key < keys.count(); ++key) {
+          if (rules.sees(row, keys, key) && !work_.mask.hides(i, key)) {
             sum += work_.scores[key * panel.width + i] * values.at(key, vector);
           }
         }
@@ -241,6 +255,7 @@ class TileAttention {
   const TileScores scores_;
   const int output_stride_;
   TileBuffer* packed_values_;
+  bool values_are_finite_; // false until a panel has had to check them
   float weight_factor_;
 };
 

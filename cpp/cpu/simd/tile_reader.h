@@ -3,47 +3,10 @@
 #pragma once
 
 #include "cpu/simd/lookahead.h"
+#include "cpu/simd/tile_places.h"
 #include "cpu/simd/tiles.h"
 
 namespace mlx_paged::cpu::ISA {
-
-// Where a tile's tokens lie. It is worked out once, for K and V of every head.
-class TilePlaces {
- public:
-  TilePlaces(const Addressing& addressing, Range all_keys)
-      : addressing_(addressing), end_(all_keys.end), keys_{all_keys.begin, all_keys.begin} {
-    advance();
-  }
-
-  [[gnu::noinline]] void advance() {
-    keys_ = {keys_.end, keys_.end + std::min(kTileKeys, end_ - keys_.end)};
-    num_spans_ = 0;
-    addressing_.for_each_span(keys_, [this](SlotSpan span) { spans_[num_spans_++] = span; });
-  }
-
-  Range keys() const { return keys_; }
-  bool is_done() const { return num_spans_ == 0; }
-
-  // Calls visit(index in the tile of the span's first token, span).
-  template <class Visit>
-  void for_each_span(Visit visit) const {
-    for (int i = 0, first = 0; i < num_spans_; first += spans_[i++].count) {
-      visit(first, spans_[i]);
-    }
-  }
-
-  bool has_whole_vectors() const {
-    return std::all_of(
-        spans_, spans_ + num_spans_, [](SlotSpan span) { return span.count % kLanes == 0; });
-  }
-
- private:
-  const Addressing addressing_;
-  const int end_;
-  Range keys_;
-  SlotSpan spans_[kTileKeys];
-  int num_spans_;
-};
 
 struct ReaderScratch {
   TileBuffer staged;
@@ -121,7 +84,7 @@ inline CacheView values_of(const AttentionParams& params, const AttentionArrays&
       target[i] = source[i * stride];
     }
   });
-  store(scales + (places.keys().end - places.keys().begin), Floats{});
+  store(scales + places.keys().count(), Floats{});
 }
 
 // Every call concerns the tile at which `places` stands. What holds for all heads is done once.
@@ -150,7 +113,7 @@ class TileReader {
         tile_.offsets[first + i] = start + i * stride;
       }
     });
-    tile_.close(places_.keys().end - places_.keys().begin);
+    tile_.close(places_.keys().count());
   }
 
   // The tile is good until the next read.

@@ -4,6 +4,7 @@
 
 #include "cpu/simd/narrow_products.h"
 #include "cpu/simd/score_rules.h"
+#include "cpu/simd/tile_mask.h"
 #include "cpu/simd/tile_reader.h"
 #include "cpu/simd/wide_products.h"
 
@@ -42,6 +43,7 @@ struct ScoreWorkspace {
   ReaderScratch keys;
   PackedKeys packed_keys;
   ScoreRules rules[kMaxPanels];
+  TileMask mask;
 };
 
 // A 16-bit cache and one panel wait for memory, and pairs would only make the reads less even.
@@ -84,6 +86,7 @@ class TileScores {
       rows_per_head_ += panels[index].width;
       work_.rules[index].set_up(params, arrays, tile, panels[index]);
     }
+    work_.mask.set_up(params, arrays, tile);
     for (int kv_head = kv_heads.begin; kv_head < kv_heads.end; ++kv_head) {
       for (int index = 0; index < num_panels; ++index) {
         pack_queries(type, params, arrays.q, tile, kv_head, panels[index]);
@@ -103,10 +106,11 @@ class TileScores {
 
   Order order_of_keys() const { return is_narrow ? Order::chunks : Order::rows; }
 
-  bool hides_any(Range keys) const {
-    return std::any_of(work_.rules, work_.rules + num_panels, [keys](const ScoreRules& rules) {
-      return rules.hides_any(keys);
-    });
+  bool may_hide_any(Range keys) const {
+    return work_.mask.is_present() ||
+           std::any_of(work_.rules, work_.rules + num_panels, [keys](const ScoreRules& rules) {
+             return rules.hides_any(keys);
+           });
   }
 
   // Calls visit(width, index) for each panel of a narrow tile, with the width as a type.
@@ -148,11 +152,11 @@ class TileScores {
 
   // Leaves a panel's logits in the workspace, and returns their keys: none, if it sees none.
   template <int Width, class Format>
-  [[gnu::noinline]] Range score(
-      int kv_head, int index, Range range, const Tile<Format>& tile, Lookahead& ahead) const {
+  [[gnu::noinline]] TileKeys score(
+      int kv_head, int index, TileKeys range, const Tile<Format>& tile, Lookahead& ahead) const {
     const Panel panel = panels[index];
-    const Range keys = work_.rules[index].trim(range);
-    if (const int count = keys.end - keys.begin; count > 0) {
+    const TileKeys keys = visible_part(kv_head, index, range);
+    if (const int count = keys.count(); count > 0) {
       const float* queries = queries_of(kv_head, panel);
       with_operands<Width, Format>([&]<class Operands>(Operands) {
         if constexpr (Width == kWide) {
@@ -164,7 +168,7 @@ class TileScores {
         const float rest_of_scale = Operands::kPerLane == 2 ? scale_ / exact_scale_ : 1;
         tile.template apply_scales<Width>(panel, count, rest_of_scale, work_.scores);
       });
-      work_.rules[index].apply(kv_head, keys, work_.scores);
+      apply_rules(kv_head, index, keys);
     }
     return keys;
   }
@@ -179,6 +183,18 @@ class TileScores {
   Panel panels[kMaxPanels];
 
  private:
+  [[gnu::noinline]] TileKeys visible_part(int kv_head, int index, TileKeys range) const {
+    const TileKeys keys = work_.rules[index].trim(range);
+    const bool is_masked = keys.count() > 0 && work_.mask.is_present() &&
+                           !work_.mask.read(kv_head, panels[index], keys);
+    return is_masked ? TileKeys{} : keys;
+  }
+
+  [[gnu::noinline]] void apply_rules(int kv_head, int index, TileKeys keys) const {
+    work_.rules[index].apply(kv_head, keys, work_.scores);
+    work_.mask.apply(panels[index], keys.count(), work_.scores);
+  }
+
   float* queries_of(int kv_head, Panel panel) const {
     return work_.queries + place_of(kv_head, panel.rows.begin) * query_stride_;
   }

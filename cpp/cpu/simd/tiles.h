@@ -73,13 +73,15 @@ struct Tile {
   }
 
   [[gnu::noinline]] bool is_finite() const {
-    Floats probe{};
+    Ints largest{}; // as integers, NaN is larger than any number
     for (int key = 0; key < count; ++key) {
-      for (int vector = 0; vector < vectors; ++vector) {
-        probe += at(key, vector) * (scale(key) * 0.0f);
+      largest = max(largest, Ints(abs(splat(scale(key)))));
+      // An integer code is always finite.
+      for (int vector = 0; !kIsInteger<Format> && vector < vectors; ++vector) {
+        largest = max(largest, Ints(abs(at(key, vector))));
       }
     }
-    return periodic_max(probe == 0 ? Floats{} : splat(1), 1)[0] == 0;
+    return periodic_max(largest, 1)[0] < std::bit_cast<int32_t>(kInfinity);
   }
 };
 

@@ -14,6 +14,7 @@ using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr uint32_t kSignBit = 1u << 31;
 
 constexpr int vectors_for(int count) {
@@ -103,6 +104,29 @@ INLINE inline void load_deinterleaved(const float* source, Floats (&rows)[Rows][
     for (int i = 0; i < Rows / 2; ++i) {
       rows[i][0] = every_other_lane<0>(before[2 * i], before[2 * i + 1], kEachLane);
       rows[i + Rows / 2][0] = every_other_lane<1>(before[2 * i], before[2 * i + 1], kEachLane);
+    }
+  }
+}
+
+template <int First, int... Lane>
+Floats zip_lanes(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+// The other way: afterwards the vectors, read as one array, hold [lane][row].
+template <int Rows>
+INLINE inline void interleave(Floats (&rows)[Rows]) {
+  UNROLL
+  for (int round = 1; round < Rows; round *= 2) {
+    Floats before[Rows];
+    UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      before[i] = rows[i];
+    }
+    UNROLL
+    for (int i = 0; i < Rows / 2; ++i) {
+      rows[2 * i] = zip_lanes<0>(before[i], before[i + Rows / 2], kEachLane);
+      rows[2 * i + 1] = zip_lanes<kLanes / 2>(before[i], before[i + Rows / 2], kEachLane);
     }
   }
 }
