@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_paged as mp
-from mlx_paged._testing.problems import Problem, type_name
+from mlx_paged._testing.problems import Problem, pack_keys, stored_as, type_name
 
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
@@ -96,3 +97,24 @@ def strided(array):
 def reversed_in_memory(array, axis):
     index = (slice(None),) * axis + (slice(None, None, -1),)
     return mx.contiguous(array[index])[index]
+
+
+def draw_options(rng):
+    options = {"alibi_slopes": True, "sinks": True, "tree_mask": True, "softcap": 3.0, "scale": 0.1}
+    options |= {"causal": False} if rng.random() < 0.3 else {"window": int(rng.integers(1, 90))}
+    return {name: value for name, value in options.items() if rng.random() < 0.5}
+
+
+def in_any_layout(problem, rng):
+    if problem.v_cache is None:
+        layouts = problem.k_cache, stored_as(problem.k_cache, 2, 3), strided(problem.k_cache)
+        return dataclasses.replace(problem, k_cache=layouts[rng.integers(3)])
+    k_cache, v_cache = problem.k_cache, problem.v_cache
+    k_cache, v_cache = [
+        (k_cache, v_cache),
+        (pack_keys(k_cache, 8), stored_as(v_cache, 2, 3)),
+        (stored_as(k_cache, 1, 2), stored_as(v_cache, 1, 2)),
+        (strided(k_cache), strided(v_cache)),
+    ][rng.integers(4)]
+    q = strided(problem.q) if rng.random() < 0.3 else problem.q
+    return dataclasses.replace(problem, q=q, k_cache=k_cache, v_cache=v_cache)

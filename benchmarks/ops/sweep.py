@@ -23,7 +23,7 @@ from mlx_paged._testing.workload import release_memory
 
 from ..harness import KV_HEADS, ON_GPU
 from . import contenders, sweep_report
-from .sweep_cases import CORE_SHAPES, HOST_CASES, STEEL_SHAPE, SUITES, TENFOLD
+from .sweep_cases import CORE_SHAPES, CORE_VARIANTS, HOST_CASES, STEEL_SHAPE, SUITES, TENFOLD
 
 LARGE_BYTES = 512 * 2**20 // (1 if ON_GPU else CPU_SHRINK)
 ON_CUDA = ON_GPU and mx.cuda.is_available()
@@ -32,6 +32,7 @@ WORKER_BYTES = 12 * 2**30
 MOST_WORKERS = 6
 # Neither FlashAttention-2 nor cuDNN takes wider heads.
 WIDEST_PEER_HEAD = 256
+CORE = CORE_SHAPES + CORE_VARIANTS
 
 
 class Job(NamedTuple):
@@ -58,7 +59,10 @@ def baseline_of(case: Case) -> Case | None:
 def list_jobs(suites: dict[str, list[Case]], workers: int, peers: bool) -> list[Job]:
     """`workers` processes share our cases, and half as many those of a peer that compiles."""
     jobs = [Job("bandwidth", contenders.bandwidth, None, "paged 0")]
-    decodes, shapes = suites.get("decode", []), suites.get("shapes", [])
+    decodes, shapes = (
+        suites.get("decode", []),
+        suites.get("shapes", []) + suites.get("variants", []),
+    )
     if not peers:
         cases = [("cases", x) for x in decodes] + [("shapes", x) for x in shapes]
         return jobs + [
@@ -76,11 +80,10 @@ def shape_jobs(cases: list[Case], workers: int) -> list[Job]:
     for index, case in enumerate(cases):
         ours, torch = f"paged {index % workers}", f"torch {index % min(workers, 2)}"
         jobs.append(Job("shapes", contenders.paged_alone, case, ours))
-        if case.cache in EIGHT_BIT or case.layout != "paged":
-            baseline = case._replace(cache="bfloat16", layout="paged")
-            jobs.append(Job("shapes", contenders.interleaved, case, ours, baseline))
+        if (usual := sweep_report.usual_of(case)) != case:
+            jobs.append(Job("shapes", contenders.interleaved, case, ours, usual))
             continue
-        if case.decodes:
+        if case.decodes or case.is_variant:
             continue
         has_cudnn = ON_CUDA and case.head_dim <= WIDEST_PEER_HEAD
         if has_cudnn:
@@ -160,7 +163,7 @@ def sweep(jobs: list[Job], warm_up: bool, path: Path) -> dict[str, Any]:
         "large_bytes": LARGE_BYTES,
         "tenfold": {name: str(case.for_device()) for name, case in TENFOLD.items()},
         "bandwidth": {},
-        "core_shapes": [str(case) for case in CORE_SHAPES],
+        "core_shapes": [str(case) for case in CORE],
         "cases": {},
         "shapes": {},
         "host": {},
@@ -195,7 +198,7 @@ def most_workers() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path, help="where the figures go, after each job")
-    parser.add_argument("--suite", choices=SUITES, help="default: both")
+    parser.add_argument("--suite", choices=SUITES, help="default: all")
     parser.add_argument(
         "--only", action="append", help="the cases with this in their name; may be repeated"
     )
@@ -211,7 +214,7 @@ def main() -> None:
 
     def is_wanted(case: Case) -> bool:
         is_named = any(part in str(case) for part in arguments.only or [""])
-        return is_named and (not arguments.core or case in CORE_SHAPES)
+        return is_named and (not arguments.core or case in CORE)
 
     names = [arguments.suite] if arguments.suite else SUITES
     suites = {name: list(filter(is_wanted, SUITES[name])) for name in names}

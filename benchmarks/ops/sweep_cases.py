@@ -1,4 +1,4 @@
-"""The sweep's cases, in two suites: plain decode, and shapes with many rows or wide heads."""
+"""The sweep's suites: plain decode; many rows or wide heads; latent, sparse and masked."""
 
 from typing import Any
 
@@ -84,7 +84,39 @@ CPU_SHAPES = [
     Case(1, 2 * K, queries=128, decodes=8),
 ]
 
+
+def latent(sequences: int, tokens: int, queries: int, heads: int, **fields: Any) -> Case:
+    return shape(sequences, tokens, queries, (heads, 1, 576), latent_dims=512, **fields)
+
+
+CORE_VARIANTS = [
+    *(latent(24, 21000, 1, heads) for heads in (20, 128)),
+    *(latent(sequences, 64 * K, 1, 128, selected=2 * K) for sequences in (1, 24)),
+    Case(8, 64 * K, selected=2 * K),
+    latent(1, 64 * K, 2 * K, 128, selected=2 * K),
+    prompt(6000, mask="bool"),
+]
+FURTHER_VARIANTS = [
+    *(latent(24, 21000, 1, heads) for heads in (16, 32, 64)),
+    latent(1, 128 * K, 1, 20),
+    latent(24, 21000, 1, 20, cache="int8"),
+    latent(12, 21000, 4, 20),
+    latent(1, 30000, 128, 20),
+    latent(8, 64 * K, 1, 64, selected=2 * K),
+    shape(1, 64 * K, 2 * K, (64, 4, 128), selected=2 * K),
+    *(case._replace(mask="bool") for case in PROMPTS[1:]),
+    shape(1, 30000, 512, (32, 4, 128), mask="bool"),
+    prompt(6000, mask="float"),
+    Case(8, 16 * K, mask="bool"),
+]
+CPU_VARIANTS = [
+    latent(4, 4 * K, 1, 20),
+    latent(4, 16 * K, 1, 20, selected=K),
+    prompt(K, mask="bool"),
+]
+
 SUITES = {
     "decode": list(dict.fromkeys(map(Case.for_device, DECODES))),
     "shapes": CORE_SHAPES + FURTHER_SHAPES if ON_GPU else CPU_SHAPES,
+    "variants": CORE_VARIANTS + FURTHER_VARIANTS if ON_GPU else CPU_VARIANTS,
 }

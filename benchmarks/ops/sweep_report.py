@@ -22,7 +22,7 @@ PEERS = {
     "metal": "MLX's Metal",
     "mlx_lm": "mlx-lm 8-bit",
 }
-SECTIONS = ("cases", "shapes")  # of the suites "decode" and "shapes"
+SECTIONS = ("cases", "shapes")  # of the suite "decode", and of the others
 
 
 class Target(NamedTuple):
@@ -45,6 +45,13 @@ def case_of(figures: dict[str, Any]) -> Case:
     return Case(**{key: figures[key] for key in Case._fields if key in figures})
 
 
+def usual_of(case: Case) -> Case:
+    """The plainer case of ours that a shape is compared with."""
+    if case.selected and case.queries == 1:
+        case = case._replace(tokens=case.selected)
+    return case._replace(cache="bfloat16", layout="paged", selected=0, mask="")
+
+
 def mean_of(ratios: Ratios) -> Ratios:
     return {f"{len(ratios)} cases": statistics.geometric_mean(ratios.values())} if ratios else {}
 
@@ -54,7 +61,7 @@ def bandwidth_shares(report: Report, time: str = "seconds", section: str = "case
     return {
         n: x.get("share", x["bytes"] / x[time] / best)
         for n, x in report[section].items()
-        if best and time in x
+        if best and time in x and not x.get("selected")
     }
 
 
@@ -132,10 +139,10 @@ def targets(report: Report, time: str = "seconds") -> Iterator[Target]:
 
 
 def times_over_usual(report: Report) -> Ratios:
-    """Of each shape in 8 bits or another layout, over the same in our bfloat16."""
+    """Of each shape that has a plainer one, over that."""
     ratios = {}
     for name, figures in report["shapes"].items():
-        usual = str(case_of(figures)._replace(cache="bfloat16", layout="paged"))
+        usual = str(usual_of(case_of(figures)))
         if "over_baseline" in figures:
             ratios[name] = figures["over_baseline"]
         elif (
@@ -147,6 +154,36 @@ def times_over_usual(report: Report) -> Ratios:
 
 def times_over_apart(report: Report) -> Ratios:
     return {name: 1 / x for name, x in speed_ups(report, "apart", section="shapes").items()}
+
+
+def teraflops(report: Report) -> Ratios:
+    timed = {name: x for name, x in report["shapes"].items() if "seconds" in x}
+    return {name: case_of(x).operations() / x["seconds"] / 1e12 for name, x in timed.items()}
+
+
+def variant_targets(report: Report, core: bool) -> Iterator[Target]:
+    def among(ratios: Ratios, kind: str, keep: Callable[[Case], object]) -> Ratios:
+        cases = {name: case_of(report["shapes"][name]) for name in ratios}
+        return {
+            name: ratios[name]
+            for name, case in cases.items()
+            if (name in report["core_shapes"]) == core and case.kind == kind and keep(case)
+        }
+
+    def is_dense_latent(case: Case) -> bool:
+        return case.latent_dims > 0 and case == usual_of(case)
+
+    shares, over = bandwidth_shares(report, section="shapes"), times_over_usual(report)
+    ratios = among(shares, "decode", lambda x: is_dense_latent(x) and x.heads <= 32)
+    yield Target("Share of bandwidth, latent decode with up to 32 heads", 0.7, ratios)
+    ratios = among(teraflops(report), "decode", lambda x: is_dense_latent(x) and x.heads > 32)
+    yield Target("TFLOP/s, latent decode with more heads", 200, ratios)
+    ratios = among(over, "decode", lambda x: x.selected)
+    yield Target("A decode's time on selected keys over so long a context", 1.5, ratios, True)
+    ratios = {name: 1 / x for name, x in among(over, "chunk", lambda x: x.selected).items()}
+    yield Target("A chunk on selected keys over a dense one", 4, ratios)
+    ratios = among(over, "prompt", lambda x: x.mask == "bool")
+    yield Target("A prompt's time with a bool mask over none", 1.25, ratios, is_ceiling=True)
 
 
 def shape_targets(report: Report, core: bool) -> Iterator[Target]:
@@ -176,6 +213,7 @@ def shape_targets(report: Report, core: bool) -> Iterator[Target]:
     yield Target("A mixed batch's time over its two calls apart", 1.1, ratios, is_ceiling=True)
     if not core:
         yield Target("A prompt over MLX's Metal kernel", 1, over["metal"])
+    yield from variant_targets(report, core)
 
 
 def host_seconds(figures: dict[str, float], prefix: str = "") -> float:
@@ -226,8 +264,7 @@ def cases_table(report: Report, section: str, earlier: Report | None) -> str:
         "Of bandwidth": shown(bandwidth_shares(report, section=section), ".0%"),
     }
     if section == "shapes":
-        rates = {n: case_of(cases[n]).operations() / time / 1e12 for n, time in times.items()}
-        columns["TFLOP/s"] = shown(rates, ".3g")
+        columns["TFLOP/s"] = shown(teraflops(report), ".3g")
         columns["Time over ours"] = shown(times_over_usual(report) | times_over_apart(report))
     for peer, title in PEERS.items():
         columns[f"Over {title}"] = shown(speed_ups(report, peer, section=section))

@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "gpu/features.h"
+#include "gpu/packed_mask.h"
 #include "gpu/reduce.h"
 #include "metal/shared/scratch.h"
 #include "metal/shared/sequence.h"
@@ -12,6 +13,7 @@ struct PreparedPass {
   Kernel kernel;
   PassLayout layout;
   bool follows_plan;
+  bool packs_mask;
 };
 
 // One call, or one piece of it.
@@ -26,12 +28,25 @@ struct AttentionCall {
   PlanRequest request;
   Limits limits;
   int cores;
+  std::optional<mx::array> mask_bits; // once a pass has needed them
+
+  bool selects() const { return arrays.options.key_indices.has_value(); }
+
+  // A decode's rows are too few to repay the launch, and selected keys are no neighbours.
+  bool packs_mask(const Tiles& tiles) const {
+    return tiles.staged_keys > 0 && request.has_cu_seqlens && !selects() && can_pack_mask(params);
+  }
+
+  AttentionParams params_for(bool packs_mask) const {
+    return packs_mask ? with_packed_mask(params) : params;
+  }
 
   int partition_size() const { return request.splitting.in_partitions ? kPartitionSize : 0; }
 
   // Of the kernel's own planning; 0 where it has none to do. Each value is another pipeline.
   int sequences_per_lane(const PassLayout& layout) const {
-    const bool plans = !layout.has_list && (request.has_cu_seqlens || layout.work.max_merges > 0);
+    const bool plans =
+        !layout.has_list && !selects() && (request.has_cu_seqlens || layout.work.max_merges > 0);
     return plans ? int(std::bit_ceil<unsigned>(ceil_div(params.batch.num_sequences, kSimdSize)))
                  : 0;
   }
@@ -41,7 +56,7 @@ struct AttentionCall {
     const int block_size =
         arrays.block_tables && (size == 8 || size == 16 || size == 32) ? size : 0;
     const int threads = tiles.simdgroups * kSimdSize;
-    FunctionConstants constants = attention_features(params, arrays);
+    FunctionConstants constants = attention_features(params_for(packs_mask(tiles)), arrays);
     constants.insert(
         constants.end(), {{constant::use_partitioning, layout.work.max_merges > 0},
                           {constant::use_work_list, bool(layout.has_list)},
@@ -68,7 +83,8 @@ struct AttentionCall {
              {"ds", tiles.slices},
              {"sk", tiles.staged_keys},
              {"sb", tiles.buffers},
-             {"fma", tiles.fma_rows}},
+             {"fma", tiles.fma_rows},
+             {"lt", params.is_latent && tiles.staged_keys > 0}},
         .constants = constants,
         .threads = threads,
         .resident = tiles.resident,
@@ -77,23 +93,32 @@ struct AttentionCall {
         .staged_bytes = tiles.staged_bytes};
   }
 
+  PassLayout lay_out(Pass pass, const Tiles& tiles) const {
+    const int selected_keys = params.selection.count * params.selection.span;
+    return selects() ? lay_out_selection(request, selected_keys, tiles, limits, cores)
+                     : lay_out_pass(request, pass, tiles, limits, cores);
+  }
+
   // `planned` is null without a plan.
   PreparedPass prepare(Pass pass, const PassLayout* planned) const {
     PassLayout layout{};
     bool follows_plan = false;
+    bool packs = false;
     Kernel kernel = queue.fit(kMostSimdgroups * kSimdSize, [&](int most_threads) {
       const Tiles tiles = choose_tiles(
-          limits, request.head, pass.usual_rows, !request.has_cu_seqlens, most_threads / kSimdSize);
+          limits, request.head, pass.usual_rows, !request.has_cu_seqlens || selects(),
+          most_threads / kSimdSize);
       follows_plan = planned && planned->work.tile_rows == tiles.rows();
-      layout = follows_plan ? *planned : lay_out_pass(request, pass, tiles, limits, cores);
+      layout = follows_plan ? *planned : lay_out(pass, tiles);
+      packs = packs_mask(tiles);
       return kernel_for(tiles, layout);
     });
-    return {std::move(kernel), layout, follows_plan};
+    return {std::move(kernel), layout, follows_plan, packs};
   }
 
   // A plan is followed in all passes or in none. Its lists may be from other offsets, and then
   // would not cover the rows that a pass with a fresh list leaves to the others.
-  bool run_plan(const PlanLayout& plan) const {
+  bool run_plan(const PlanLayout& plan) {
     mx::SmallVector<PreparedPass, kMostPasses> passes;
     for (const PassLayout& layout : std::span(plan.passes, plan.num_passes)) {
       passes.push_back(prepare(layout.pass(), &layout));
@@ -107,8 +132,8 @@ struct AttentionCall {
     return true;
   }
 
-  void run(const PreparedPass& pass) const {
-    const auto& [kernel, layout, follows_plan] = pass;
+  void run(const PreparedPass& pass) {
+    const auto& [kernel, layout, follows_plan, packs] = pass;
     const BatchParams& batch = params.batch;
     const WorkParams& work = layout.work;
     std::optional<mx::array> items;
@@ -122,7 +147,11 @@ struct AttentionCall {
       }
     }
     const TiledAttentionParams tiled{
-        params, work, int(piece.begin(batch.num_queries)), int(piece.end(batch.num_queries))};
+        params_for(packs), work, int(piece.begin(batch.num_queries)),
+        int(piece.end(batch.num_queries))};
+    if (packs && !mask_bits) {
+      mask_bits = pack_mask(queue, params, *arrays.options.mask, piece);
+    }
     std::optional<mx::array> scratch;
     if (work.max_merges > 0) {
       scratch = queue.shared_scratch(scratch_layout(&tiled).size);
@@ -146,7 +175,9 @@ struct AttentionCall {
             .write(scratch)
             .cache(arrays.k_scales, cache_access)
             .cache(arrays.v_scales, cache_access)
-            .read(arrays.options.cache_indirection),
+            .read(arrays.options.cache_indirection)
+            .read(packs ? mask_bits : arrays.options.mask)
+            .read(arrays.options.key_indices),
         int64_t(work.max_items) * batch.num_kv_heads);
 
     if (scratch) {
@@ -172,16 +203,21 @@ void attend(
       .batch = params.batch,
       .has_cu_seqlens = arrays.cu_seqlens_q.has_value(),
       .head =
-          {int(arrays.q.itemsize()), params.head_dim, params.value_dim, params.format != kPlain},
+          {int(arrays.q.itemsize()), params.head_dim, params.value_dim, params.format != kPlain,
+           params.is_latent != 0},
       .splitting = splitting,
       .longest_context = params.batch.capacity,
       .is_reused = false};
-  const AttentionCall call{queue,        params,  arrays,
-                           cache_access, piece,   out,
-                           lse,          request, limits_for(device.vendor),
-                           device.cores};
+  AttentionCall call{queue,        params,  arrays,
+                     cache_access, piece,   out,
+                     lse,          request, limits_for(device.vendor),
+                     device.cores};
   if (piece.asks_for_commit) {
     queue.ask_for_commit();
+  }
+  if (call.selects()) {
+    call.run(call.prepare({.usual_rows = params.batch.group}, nullptr));
+    return;
   }
   if (plan && call.run_plan(*plan)) {
     return;

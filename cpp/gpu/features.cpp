@@ -39,15 +39,18 @@ bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& param
   const int bytes = alignment(
       arrays.v_cache, {at.block_stride, at.head_stride, at.dim_stride, params.block_size});
   return at.slot_stride == 1 && bytes >= kKeysPerQuad * int(arrays.v_cache.itemsize()) &&
-         params.cyclic_window == 0 && !arrays.options.cache_indirection;
+         params.cyclic_window == 0 && !arrays.options.cache_indirection &&
+         !arrays.options.key_indices;
 }
 
 FunctionConstants attention_features(const AttentionParams& params, const AttentionArrays& arrays) {
   const bool has_softcap = params.score.softcap != 0 && params.score.softcap < kIdleSoftcap;
   // Linear scores skip the rules. Comparing the whole struct keeps a new option from being skipped.
   const ScoreOptions only_scaled{.scale = params.score.scale};
+  const bool has_bias = arrays.options.alibi_slopes ||
+                        (arrays.options.mask && arrays.options.mask->dtype() != mx::bool_);
   const bool is_linear = std::memcmp(&params.score, &only_scaled, sizeof(only_scaled)) == 0 &&
-                         !arrays.options.alibi_slopes && params.score.scale >= kLeastLinearScale;
+                         !has_bias && params.score.scale >= kLeastLinearScale;
   return {
       {constant::use_linear_scores, is_linear},
       {constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
@@ -56,6 +59,8 @@ FunctionConstants attention_features(const AttentionParams& params, const Attent
       {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
       {constant::mask_type, params.mask.type},
       {constant::key_span, params.selection.span},
+      {constant::use_mask, arrays.options.mask.has_value()},
+      {constant::use_key_indices, arrays.options.key_indices.has_value()},
       {constant::use_block_table, arrays.block_tables.has_value()},
       {constant::use_cyclic_window, params.cyclic_window > 0},
       {constant::use_beams, arrays.options.cache_indirection.has_value()},

@@ -39,7 +39,7 @@ struct FunctionConstant {
   bool is_bool;
 };
 
-using FunctionConstants = mx::SmallVector<FunctionConstant, 24>;
+using FunctionConstants = mx::SmallVector<FunctionConstant, 28>;
 
 // A type or a number. The host name has its label before it.
 struct TemplateArgument {
@@ -61,7 +61,7 @@ struct TemplateArgument {
 struct Kernel {
   std::string_view header; // the file in metal/ that defines it
   std::string_view function;
-  mx::SmallVector<TemplateArgument, 12> arguments;
+  mx::SmallVector<TemplateArgument, 13> arguments;
   FunctionConstants constants;
   int threads;      // per threadgroup, along x
   int resident = 1; // threadgroups that should fit a core at once; CUDA limits registers to suit

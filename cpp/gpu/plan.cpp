@@ -54,6 +54,21 @@ int parts_by_waves(int64_t tiles, int64_t keys, int items_at_once, int64_t most_
   return best;
 }
 
+int64_t affordable_splits(const PlanRequest& request, int64_t num_tiles, int scratch_rows) {
+  const int64_t bytes_per_split = num_tiles * request.batch.num_kv_heads * scratch_rows *
+                                  request.head.value_dims * sizeof(float);
+  return kMaxRequestedScratchBytes / std::max<int64_t>(bytes_per_split, 1);
+}
+
+// An item takes a threadgroup for each KV head, so the places that are left over hold none.
+int count_items_at_once(const BatchParams& batch, const Tiles& tiles, int cores) {
+  return std::max(cores * tiles.resident / batch.num_kv_heads, 1);
+}
+
+int64_t most_planned_splits(int64_t units) {
+  return units <= kUnsplitUnits ? 1 : std::min<int64_t>(units, kMaxSplits);
+}
+
 } // namespace
 
 PassLayout lay_out_pass(
@@ -72,16 +87,13 @@ PassLayout lay_out_pass(
   int64_t max_splits = ceil_div(int(longest), work.keys_per_unit);
   int64_t max_extra_items = std::numeric_limits<int>::max();
   if (splitting.requested > 0 || splitting.per_sequence) {
-    const int64_t bytes_per_split =
-        num_tiles * batch.num_kv_heads * work.scratch_rows * head.value_dims * sizeof(float);
     max_splits = std::min<int64_t>(
         {max_splits,
          splitting.per_sequence ? kMaxSplits : std::min(splitting.requested, kMaxSplits),
-         kMaxRequestedScratchBytes / std::max<int64_t>(bytes_per_split, 1)});
+         affordable_splits(request, num_tiles, work.scratch_rows)});
   } else if (!splitting.in_partitions) {
-    // An item takes a threadgroup for each KV head, so the places that are left over hold none.
-    const int items_at_once = std::max(cores * tiles.resident / batch.num_kv_heads, 1);
-    max_splits = max_splits <= kUnsplitUnits ? 1 : std::min<int64_t>(max_splits, kMaxSplits);
+    const int items_at_once = count_items_at_once(batch, tiles, cores);
+    max_splits = most_planned_splits(max_splits);
     if (batch.num_sequences == 1 && tiles.staged_keys > 0) {
       max_splits = parts_by_waves(num_tiles, longest, items_at_once, max_splits);
     } else {
@@ -115,6 +127,27 @@ PassLayout lay_out_pass(
                               ? int(std::min<int64_t>(even_parts, work.max_splits))
                               : work.max_splits;
   return {work, pass.usual_rows, has_list, usual_parts};
+}
+
+PassLayout lay_out_selection(
+    const PlanRequest& request, int keys, const Tiles& tiles, const Limits& limits, int cores) {
+  const BatchParams& batch = request.batch;
+  WorkParams work{.tile_rows = tiles.rows(), .scratch_rows = std::min(tiles.rows(), batch.group)};
+  const int num_tiles = batch.num_queries * ceil_div(batch.group, work.tile_rows);
+  const int units = ceil_div(keys, limits.tuning.keys_per_unit);
+  const int requested = request.splitting.requested;
+  const int64_t parts = requested > 0
+                            ? std::min<int64_t>(
+                                  {requested, units, kMaxSplits,
+                                   affordable_splits(request, num_tiles, work.scratch_rows)})
+                            : parts_by_waves(
+                                  num_tiles, keys, count_items_at_once(batch, tiles, cores),
+                                  most_planned_splits(units));
+  work.max_splits = int(std::max<int64_t>(parts, 1));
+  work.max_items = num_tiles * work.max_splits;
+  work.max_merges = parts > 1 ? num_tiles : 0;
+  work.max_slots = parts > 1 ? work.max_items : 0;
+  return {work, batch.group, /*has_list=*/false, work.max_splits};
 }
 
 PlanLayout lay_out_plan(

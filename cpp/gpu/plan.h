@@ -69,6 +69,10 @@ struct PlanRequest {
 PassLayout lay_out_pass(
     const PlanRequest& request, Pass pass, const Tiles& tiles, const Limits& limits, int cores);
 
+// For a call in which each query selects `keys` keys. Its items are in plan/selected_item.h.
+PassLayout lay_out_selection(
+    const PlanRequest& request, int keys, const Tiles& tiles, const Limits& limits, int cores);
+
 PlanLayout lay_out_plan(
     const PlanRequest& request, std::optional<int> max_query_len, DeviceInfo device);
 

@@ -75,10 +75,14 @@ Tiles streamed_tiles(
 // Sets the keys of a step and the buffers. Returns false if not even the smallest fit.
 bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
   const int key_pitch = staged_pitch(head.key_dims, tiles.slices, head.item_size);
-  const int value_pitch = staged_pitch(head.value_dims, tiles.slices, head.item_size);
+  const int value_pitch =
+      head.is_latent ? 0 : staged_pitch(head.value_dims, tiles.slices, head.item_size);
   const int held = tiles.row_tiles * row_tile_registers(head) / tiles.slices;
   // Copies that overlap the products gain more than longer steps do.
   for (const int buffers : {4, 2, 1}) {
+    if (buffers == 1 && head.is_latent) {
+      break; // no values come after the keys, so two buffers take no more
+    }
     for (int keys = limits.tuning.prompt_keys; keys >= kBlockSide; keys /= 2) {
       const int registers = held + (tiles.row_tiles + (head.has_scales ? 2 : 0)) * keys / 4;
       const int bytes =
@@ -139,7 +143,8 @@ std::optional<Tiles> staged_tiles(
 Tiles choose_tiles(
     const Limits& limits, HeadShape head, int rows, bool is_decode, int most_simdgroups) {
   const Tiles streamed = streamed_tiles(limits, head, rows, is_decode, most_simdgroups);
-  if (rows <= std::min(kMostStreamedRows, streamed.rows())) {
+  // Streamed, a latent token would be read twice: as a key, and as a value.
+  if (!head.is_latent && rows <= std::min(kMostStreamedRows, streamed.rows())) {
     return streamed;
   }
   return staged_tiles(limits, head, rows, most_simdgroups).value_or(streamed);

@@ -15,6 +15,7 @@ struct HeadShape {
   int key_dims;
   int value_dims;
   bool has_scales = false;
+  bool is_latent = false;
 };
 
 struct Tiles {

@@ -5,6 +5,7 @@
 #include "attention/staged/loop.h"
 #include "attention/streamed/loop.h"
 #include "plan/own_item.h"
+#include "plan/selected_item.h"
 
 // With no STAGED_KEYS, each simdgroup streams K and V into its own registers.
 template <typename Sizes, int STAGED_KEYS, int BUFFERS, int FMA_ROWS>
@@ -29,7 +30,8 @@ template <
     int SLICES,
     int STAGED_KEYS,
     int BUFFERS,
-    int FMA_ROWS>
+    int FMA_ROWS,
+    int LATENT>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void paged_attention(
     const constant TiledAttentionParams& tiled [[buffer(0)]],
     const device T* q [[buffer(1)]],
@@ -48,10 +50,14 @@ template <
     const device float* k_scales [[buffer(14), function_constant(use_key_scales)]],
     const device float* v_scales [[buffer(15), function_constant(use_value_scales)]],
     const device int* cache_indirection [[buffer(16), function_constant(use_beams)]],
+    const device uchar* mask [[buffer(17), function_constant(use_mask)]],
+    const device int* key_indices [[buffer(18), function_constant(use_key_indices)]],
     uint3 position [[threadgroup_position_in_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane_index [[thread_index_in_simdgroup]]) {
-  typedef Sizes<T, FORMAT, HEAD_SIZE, VALUE_SIZE, BLOCK_SIZE, NUM_THREADS, ROW_TILES, SLICES> Own;
+  typedef Sizes<
+      T, FORMAT, HEAD_SIZE, VALUE_SIZE, BLOCK_SIZE, NUM_THREADS, ROW_TILES, SLICES, LATENT>
+      Own;
   typedef typename LoopFor<Own, STAGED_KEYS, BUFFERS, FMA_ROWS>::type Loop;
   constexpr int kKeysPerIteration = Loop::kStepKeys; // for scripts/apple-registers
   typedef typename Loop::Memory Memory;
@@ -60,19 +66,29 @@ template <
   const constant AttentionParams& params = tiled.attention;
   const constant BatchParams& batch = params.batch;
   const int index = int(position.x / uint(batch.num_kv_heads));
+  const int kv_head = int(position.x % uint(batch.num_kv_heads));
+  const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
+  device WorkItem* merges =
+      use_partitioning ? reinterpret_cast<device WorkItem*>(scratch) : nullptr;
   WorkItem item;
-  if (use_work_list) {
+  if (key_span > 0) {
+    const bool lists_merge = kv_head == 0 && simdgroup == 0 && lane_index == 0;
+    item = selected_item(tiled, index, lists_merge ? merges : nullptr);
+  } else if (use_work_list) {
     item = plan[tiled.work.list_start + index];
   } else {
-    const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
-    const bool lists_merges = use_partitioning && position.x == 0 && simdgroup == 0;
-    device WorkItem* merges = lists_merges ? reinterpret_cast<device WorkItem*>(scratch) : nullptr;
-    item = own_item(tiled, context_lens, offsets, index, merges, int(lane_index));
+    const bool lists_merges = position.x == 0 && simdgroup == 0;
+    item = own_item(
+        tiled, context_lens, offsets, index, lists_merges ? merges : nullptr, int(lane_index));
   }
   if (item.parts == 0 || !is_in_piece(tiled, item)) {
     return;
   }
-  const RowTile tile = row_tile(tiled, item, int(position.x % uint(batch.num_kv_heads)));
+  RowTile tile = row_tile(tiled, item, kv_head);
+  if (key_span > 0 && use_cu_seqlens) {
+    tile = in_own_sequence(batch, tile, offsets, int(lane_index));
+    item = tile.item;
+  }
 
   // Wrong contents leave the sequence without keys, and its rows NaN.
   const int64_t s = max(item.sequence, 0);
@@ -87,15 +103,20 @@ template <
   const Sequence sequence = Sequence{item.first_query, item.num_queries, poisoned ? 0 : length};
 
   const Range queries = Range{tile.query(batch, 0), tile.query(batch, tile.count - 1) + 1};
+  const Range visible = visible_keys(sequence, queries, batch.causal != 0, batch.window);
+  const Selection selection = selection_of(
+      params, use_key_indices ? key_indices : nullptr, item.first_query + queries.begin, kv_head,
+      visible);
   const Range keys = keys_of_part<PARTITION_SIZE, kKeysPerIteration>(
-      visible_keys(sequence, queries, batch.causal != 0, batch.window), item.part, item.parts);
+      key_span > 0 ? selection.keys(params) : visible, item.part, item.parts);
   const Addressing<BLOCK_SIZE> addressing = {
       use_block_table ? block_tables : nullptr,
       use_beams ? cache_indirection : nullptr,
       int(s),
       sequence.length,
       keys,
-      false};
+      false,
+      selection};
   const Caches caches = {
       k_cache, v_cache, use_key_scales ? k_scales : nullptr, use_value_scales ? v_scales : nullptr};
   const Destination<T> destination = {
@@ -104,12 +125,15 @@ template <
   Task<T, BLOCK_SIZE> task = {
       tile,
       sequence,
-      use_cu_seqlens ? overlap(keys, keys_seen_by_all(batch, sequence, queries)) : keys,
+      use_cu_seqlens && key_span == 0 ? overlap(keys, keys_seen_by_all(batch, sequence, queries))
+                                      : keys,
       poisoned,
       addressing,
       q,
       caches,
-      RuleArrays{use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr},
+      RuleArrays{
+          use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr,
+          use_mask ? mask : nullptr},
       destination,
       int(simdgroup),
       int(lane_index),

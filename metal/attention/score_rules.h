@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "attention/mask.h"
+#include "kv/selection.h"
 #include "shared/function_constants.h"
 #include "shared/params.h"
 #include "shared/sequence.h"
@@ -17,15 +19,17 @@ constant bool use_linear_scores [[function_constant(24)]];
 struct RuleArrays {
   const device float* alibi_slopes;
   const device bool* tree_mask;
+  const device uchar* mask;
 };
 
-// What the rules need to know of one query row.
+// What the rules need to know of one query row. A `key` here is a position in its sequence.
 struct ScoreRules {
   Range keys;
   int position;
   float slope;
   const device bool* tree_row;
   int first_query_key;
+  MaskRow mask;
 
   METAL_FUNC float unmasked(
       const constant AttentionParams& params, float product, int key) const thread {
@@ -43,12 +47,26 @@ struct ScoreRules {
     return result;
   }
 
-  METAL_FUNC bool sees(const constant AttentionParams& params, int key) const thread {
-    bool visible = key >= keys.begin && key < keys.end;
+  // Whether all rules but `mask` allow the key.
+  METAL_FUNC bool allows(const constant AttentionParams& params, int key) const thread {
+    bool visible = key_span > 0 ? key != kSkipped : key >= keys.begin && key < keys.end;
     if (use_tree_mask && visible && key >= first_query_key) {
       visible = tree_row[int64_t(key - first_query_key) * params.tree_stride];
     }
     return visible;
+  }
+
+  METAL_FUNC bool sees(const constant AttentionParams& params, int key) const thread {
+    return masked(params, 0.0f, key) != -INFINITY;
+  }
+
+  // Turns the result of `unmasked` into the score.
+  METAL_FUNC float masked(
+      const constant AttentionParams& params, float score, int key) const thread {
+    // The mask may end with the sequence, and reading some other column needs no branch.
+    const float bias = mask.bias(params, max(key_span > 0 ? key : min(key, keys.end - 1), 0));
+    const bool visible = allows(params, key) && (mask_type == kNoMask || bias != -INFINITY);
+    return !visible ? -INFINITY : (is_mask_additive() ? score + bias : score);
   }
 
   METAL_FUNC bool sees_all(Range range) const thread {
@@ -58,8 +76,7 @@ struct ScoreRules {
 
   METAL_FUNC float score(
       const constant AttentionParams& params, float product, int key) const thread {
-    const float result = unmasked(params, product, key);
-    return sees(params, key) ? result : -INFINITY;
+    return masked(params, unmasked(params, product, key), key);
   }
 };
 
@@ -78,6 +95,7 @@ METAL_FUNC ScoreRules score_rules(
   rules.tree_row = arrays.tree_mask +
                    (use_tree_mask ? (sequence.first_query + query) * params.tree_row_stride : 0);
   rules.first_query_key = query_position(sequence, 0);
+  rules.mask = MaskRow{arrays.mask, mask_row_offset(params, sequence.first_query + query, head)};
   return rules;
 }
 

@@ -2,62 +2,29 @@
 
 #pragma once
 
-#include "attention/masses.h"
-#include "plan/query_offsets.h"
-#include "simd/scan.h"
+#include "attention/held_keys.h"
+#include "attention/score_rules.h"
+#include "plan/check_sequences.h"
 
-// A length that stands for wrong contents in the index arrays.
-STATIC_CONST int kSpoiled = -1;
-
-// Wrong contents spoil all of a sequence's masses, which many threadgroups write. So one
-// threadgroup per sequence looks for them first.
-template <int NUM_THREADS>
-[[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void check_sequences(
-    const constant AttentionParams& params [[buffer(0)]],
-    const device int* context_lens [[buffer(1)]],
-    const device int* block_tables [[buffer(2), function_constant(use_block_table)]],
-    const device int* cu_seqlens_q [[buffer(3), function_constant(use_cu_seqlens)]],
-    const device int* cache_indirection [[buffer(4), function_constant(use_beams)]],
-    device Sequence* sequences [[buffer(5)]],
-    uint3 position [[threadgroup_position_in_grid]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
-  threadgroup int shared_faults[NUM_THREADS / kSimdSize];
-
-  const constant BatchParams& batch = params.batch;
-  const int s = int(position.x);
-  const int me = int(simdgroup * kSimdSize + lane);
-  const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
-  bool spoiled = false;
-  for (int other = me; use_cu_seqlens && other < batch.num_sequences; other += NUM_THREADS) {
-    spoiled = spoiled || !offsets.are_valid(batch, other);
-  }
-
-  Sequence sequence = Sequence{0, 0, 0};
-  if (offsets.are_valid(batch, s) && offsets.num_queries(batch, s) > 0) {
-    sequence = Sequence{
-        offsets.first_query(batch, s), offsets.num_queries(batch, s),
-        context_lens[int64_t(s) * batch.lens_stride]};
-    if (fits_arrays(params, sequence)) {
-      const Range keys =
-          visible_keys(sequence, Range{0, sequence.num_queries}, batch.causal != 0, batch.window);
-      Addressing<0> addressing = {
-          use_block_table ? block_tables : nullptr,
-          use_beams ? cache_indirection : nullptr,
-          s,
-          sequence.length,
-          keys,
-          false};
-      addressing.check_ids(params, keys, me, NUM_THREADS);
-      spoiled = spoiled || addressing.met_wild_id;
-    } else {
-      spoiled = true;
+// Adds the weights of this lane's query in `row_tile` to the sums. `lse` is in base 2.
+template <bool SEES_ALL, int STEPS, typename Own>
+METAL_FUNC void add_weights(
+    const constant AttentionParams& params,
+    thread Own& own,
+    const thread typename Own::Products& products,
+    int row_tile,
+    const thread ScoreRules& rules,
+    float lse,
+    Lane lane) {
+  UNROLL
+  for (int step = 0; step < STEPS; ++step) {
+    UNROLL
+    for (int i = 0; i < kKeysPerQuad; ++i) {
+      const int key = own.key(step, i, lane);
+      const float score = rules.unmasked(params, own.product(products, row_tile, step, i), key);
+      const float weight = precise::exp2(score - lse);
+      own.sums[step][i] += SEES_ALL || rules.allows(params, key) ? weight : 0.0f;
     }
-  }
-
-  const int faults = sum_over_threads<NUM_THREADS, int>(spoiled ? 1 : 0, shared_faults, me).all;
-  if (me == 0) {
-    sequences[s] = faults > 0 ? Sequence{0, 0, kSpoiled} : sequence;
   }
 }
 
@@ -81,7 +48,7 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane_index [[thread_index_in_simdgroup]]) {
   constexpr int kKeys = STEPS * kKeysPerStep;
-  typedef KeyMasses<T, HEAD_SIZE, STEPS, FORMAT> Own;
+  typedef HeldKeys<T, HEAD_SIZE, STEPS, FORMAT> Own;
 
   const constant AttentionParams& params = scoring.attention;
   const constant BatchParams& batch = params.batch;
@@ -117,7 +84,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
       s,
       sequence.length,
       keys,
-      false};
+      false,
+      Selection{}};
   Own own;
   own.first_key = first_key;
   own.load_keys(
@@ -129,7 +97,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
     const device T* rows = q + sequence.first_query * params.q.token + head * params.q.head;
     const device float* sums =
         lse + sequence.first_query * scoring.lse_token_stride + head * scoring.lse_head_stride;
-    typename Own::Queries next = Own::load_queries(params, rows, queries.begin, queries.end, lane);
+    typename Own::Queries next =
+        Own::load_queries(params, rows, params.q.token, queries.begin, queries.end, lane);
     own.clear();
     for (int first = queries.begin; first < queries.end; first += kQueriesPerStep) {
       ScoreRules rules[2];
@@ -141,21 +110,23 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
         row_lse[t] = sums[query * scoring.lse_token_stride];
         rules[t] = score_rules(
             params, sequence, query, head,
-            RuleArrays{use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr});
+            RuleArrays{
+                use_alibi ? alibi_slopes : nullptr, use_tree_mask ? tree_mask : nullptr, nullptr});
         rules[t].keys.end = row == query ? rules[t].keys.end : 0;
       }
       const typename Own::Products products = own.multiply(next);
       // Asked for now, so that they arrive during the exponentials.
-      next = Own::load_queries(params, rows, first + kQueriesPerStep, queries.end, lane);
+      next = Own::load_queries(
+          params, rows, params.q.token, first + kQueriesPerStep, queries.end, lane);
 
       if (simd_any(!rules[0].sees_all(all) || !rules[1].sees_all(all))) {
-        own.template add<false>(params, products, 0, rules[0], row_lse[0] * M_LOG2E_F, lane);
-        own.template add<false>(params, products, 1, rules[1], row_lse[1] * M_LOG2E_F, lane);
+        add_weights<false, STEPS>(params, own, products, 0, rules[0], row_lse[0] * M_LOG2E_F, lane);
+        add_weights<false, STEPS>(params, own, products, 1, rules[1], row_lse[1] * M_LOG2E_F, lane);
       } else {
-        own.template add<true>(params, products, 0, rules[0], row_lse[0] * M_LOG2E_F, lane);
-        own.template add<true>(params, products, 1, rules[1], row_lse[1] * M_LOG2E_F, lane);
+        add_weights<true, STEPS>(params, own, products, 0, rules[0], row_lse[0] * M_LOG2E_F, lane);
+        add_weights<true, STEPS>(params, own, products, 1, rules[1], row_lse[1] * M_LOG2E_F, lane);
       }
     }
-    own.store(masses + int64_t(head) * scoring.width, scoring.width, lane);
+    own.store(masses + int64_t(head) * scoring.width, scoring.width, scoring.width, lane);
   }
 }

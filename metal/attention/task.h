@@ -9,6 +9,11 @@
 // that need them, which keeps more of them in flight, and nothing is worked out twice.
 constant bool has_spare_registers [[function_constant(47)]];
 
+// Whether an array, and not just their positions, says which keys a row sees.
+METAL_FUNC bool may_hide_any_key() {
+  return mask_type != kNoMask || key_span > 0;
+}
+
 // The template arguments that both ways of reading have.
 template <
     typename T,
@@ -18,7 +23,8 @@ template <
     int BLOCK_SIZE,
     int THREADS,
     int ROW_TILES,
-    int SLICES>
+    int SLICES,
+    int LATENT>
 struct Sizes {
   typedef T Query;
   typedef Format<T, FORMAT> CacheFormat;
@@ -30,6 +36,7 @@ struct Sizes {
   STATIC_CONST int kSimdgroups = THREADS / kSimdSize;
   STATIC_CONST int kRowTiles = ROW_TILES; // of 8 query rows, for each simdgroup
   STATIC_CONST int kSlices = SLICES;
+  STATIC_CONST bool kIsLatent = LATENT != 0; // a staged key serves as its value too
 };
 
 // What a simdgroup needs again only after its loop over the keys. Meanwhile it waits in
@@ -89,7 +96,7 @@ struct Task {
     return rules;
   }
 
-  // Whether some row does not see one of the `count` keys from `first`.
+  // Whether some row does not see one of the `count` keys from `first`, by their positions alone.
   //
   // A hidden key has the weight 0, but 0 times an infinite or NaN value would still be NaN. So in
   // such a step those values are made finite, and afterwards added to just the rows that see them.
@@ -104,7 +111,9 @@ struct Task {
     const constant BatchParams& batch = params.batch;
     const WorkItem item = tile.item;
     const int me = simdgroup * kSimdSize + lane_index;
-    if (use_cu_seqlens && item.num_queries > 1 && tile.count < item.num_queries * batch.group) {
+    const bool has_other_tiles =
+        item.num_queries > 1 && tile.count < item.num_queries * batch.group;
+    if (use_cu_seqlens && key_span == 0 && has_other_tiles) {
       // A wild id spoils the whole sequence, also where only its other tiles meet it.
       const Range all_keys =
           visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);

@@ -3,19 +3,25 @@
 
 #include "attention/attention.h"
 #include "attention/merge.h"
+#include "attention/pack_mask.h"
 #include "attention/reduce.h"
 #include "plan/planner.h"
 #include "plan/split_counts.h"
 
 // clang-format off
-#define instantiate_attention(T, head, block, threads, partition, row_tiles, format, slices,    \
-                              keys, buffers, fma_rows)                                          \
+#define instantiate_sized(T, head, values, latent, block, threads, partition, row_tiles,        \
+                          format, slices, keys, buffers, fma_rows)                              \
   instantiate_kernel(                                                                           \
       "paged_attention_" #T "_hs" #head "_bs" #block "_nt" #threads "_nsl32_ps" #partition      \
-      "_vs" #head "_rt" #row_tiles "_kv" #format "_ds" #slices "_sk" #keys "_sb" #buffers       \
-      "_fma" #fma_rows,                                                                         \
-      paged_attention, T, head, block, threads, partition, head, row_tiles, format, slices,     \
-      keys, buffers, fma_rows)
+      "_vs" #values "_rt" #row_tiles "_kv" #format "_ds" #slices "_sk" #keys "_sb" #buffers     \
+      "_fma" #fma_rows "_lt" #latent,                                                           \
+      paged_attention, T, head, block, threads, partition, values, row_tiles, format, slices,   \
+      keys, buffers, fma_rows, latent)
+
+#define instantiate_attention(T, head, ...) instantiate_sized(T, head, head, 0, __VA_ARGS__)
+
+#define instantiate_latent(T, format)                                                           \
+  instantiate_sized(T, 576, 512, 1, 16, 256, 0, 2, format, 8, 16, 2, 0)
 
 #define instantiate_reduce(T, head, partition)                                                  \
   instantiate_kernel(                                                                           \
@@ -80,6 +86,8 @@
   instantiate_staged_8_bit(T, 128, 256, 2, 16, 4)                                               \
   instantiate_staged_8_bit(T, 256, 256, 4, 16, 2)                                               \
   instantiate_staged_8_bit(T, 512, 256, 8, 16, 1)                                               \
+  instantiate_latent(T, 0)                                                                      \
+  instantiate_latent(T, 1)                                                                      \
   instantiate_kernel("merge_attention_states_" #T "_nt128", merge_attention_states, T, 128)
 
 instantiate_16_bit(half)
@@ -105,5 +113,6 @@ instantiate_staged(float, 256, 256, 8, 16, 1)
 instantiate_staged_8_bit(float, 128, 256, 4, 16, 2)
 instantiate_kernel("merge_attention_states_float_nt128", merge_attention_states, float, 128)
 
+instantiate_kernel("pack_mask_nt128", pack_mask, 128)
 instantiate_kernel("plan_attention_nt256", plan_attention, 256)
 instantiate_kernel("prepare_varlen_num_blocks_nt128", prepare_varlen_num_blocks, 128)

@@ -1,5 +1,6 @@
-// The tuned instantiations of the attention masses on Apple GPUs.
+// The tuned instantiations of the attention masses and the index scores on Apple GPUs.
 
+#include "attention/index_scores.h"
 #include "attention/scores.h"
 
 // clang-format off
@@ -15,6 +16,11 @@
   instantiate_scores(T, head, steps, 2)                                                         \
   instantiate_scores(T, head, steps, 3)
 
+#define instantiate_index(T, format)                                                            \
+  instantiate_kernel(                                                                           \
+      "paged_index_scores_" #T "_128_1_" #format "_nt128",                                      \
+      paged_index_scores, T, 128, 1, format, 128)
+
 // An Apple GPU has the registers for two steps of keys only where they are smallest.
 #define instantiate_type(T, small_steps)                                                        \
   instantiate_formats(T, 64, small_steps)                                                       \
@@ -24,7 +30,9 @@
   instantiate_formats(T, 128, 1)                                                                \
   instantiate_formats(T, 192, 1)                                                                \
   instantiate_formats(T, 256, 1)                                                                \
-  instantiate_formats(T, 512, 1)
+  instantiate_formats(T, 512, 1)                                                                \
+  instantiate_index(T, 0)                                                                       \
+  instantiate_index(T, 1)
 
 instantiate_type(float, 1)
 instantiate_type(half, 2)

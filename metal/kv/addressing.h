@@ -1,7 +1,9 @@
-// From a sequence's token to its place in a cache: paged or dense, cyclic, through beams.
+// From a sequence's token to its place in a cache: paged or dense, cyclic, through beams,
+// selected.
 
 #pragma once
 
+#include "kv/selection.h"
 #include "shared/function_constants.h"
 #include "shared/params.h"
 #include "shared/sequence.h"
@@ -29,10 +31,11 @@ struct DimLayout {
   }
 };
 
-// Whether the block table, the tree mask and the beams' table are wide enough for the sequence.
+// Whether the block table, the masks and the beams' table are wide enough for the sequence.
 METAL_FUNC bool fits_arrays(const constant AttentionParams& params, Sequence sequence) {
   return sequence.length >= 0 && sequence.length <= params.batch.capacity &&
          (!use_tree_mask || sequence.num_queries <= params.tree_width) &&
+         (mask_type == kNoMask || sequence.length <= params.mask.width) &&
          (!use_beams || params.beams.by_cyclic_index != 0 || sequence.length <= params.beams.width);
 }
 
@@ -45,6 +48,16 @@ struct Addressing {
   int length;
   Range keys;       // all others may hold anything, and so may their table entries
   bool met_wild_id; // a block or beam out of range, in whose place the last one was read
+  Selection selection;
+
+  // In its sequence. A selected key that is skipped, or is not among `keys`, has kSkipped.
+  METAL_FUNC int position_of(const constant AttentionParams& params, int key) const thread {
+    if (key_span == 0) {
+      return key;
+    }
+    const int position = selection.position_of(params, nearest(key));
+    return key == nearest(key) ? position : kSkipped;
+  }
 
   // Key `offset` of the aligned group of GROUP keys at `first`. Where blocks hold whole groups,
   // all of a group's look-ups are the same load, which the compiler does once.
@@ -59,7 +72,8 @@ struct Addressing {
     const bool in_one_block =
         BLOCK_SIZE > 0 && BLOCK_SIZE % GROUP == 0 && !use_cyclic_window && !use_beams;
     const int key = nearest(first + offset);
-    return unchecked_slot(params, key, in_one_block ? nearest(first) : key);
+    return key_span > 0 ? selected_slot(params, key)
+                        : unchecked_slot(params, key, in_one_block ? nearest(first) : key);
   }
 
   METAL_FUNC Slot checked(const constant AttentionParams& params, Slot slot) thread {
@@ -67,7 +81,8 @@ struct Addressing {
   }
 
   METAL_FUNC Slot slot_of(const constant AttentionParams& params, int key) thread {
-    return checked(params, unchecked_slot(params, key, key));
+    return checked(
+        params, key_span > 0 ? selected_slot(params, key) : unchecked_slot(params, key, key));
   }
 
   // Looks up every `step`th id that `range` depends on, from its `first`.
@@ -75,7 +90,8 @@ struct Addressing {
       const constant AttentionParams& params, Range range, int first, int step) thread {
     if ((use_block_table || use_beams) && range.begin < range.end) {
       // In a cyclic window, blocks do not begin at multiples of their size.
-      const int keys_per_id = use_beams || use_cyclic_window ? 1 : int(block_size(params));
+      const int keys_per_id =
+          use_beams || use_cyclic_window || key_span > 0 ? 1 : int(block_size(params));
       NO_UNROLL
       for (int i = range.begin / keys_per_id + first; i <= (range.end - 1) / keys_per_id;
            i += step) {
@@ -117,6 +133,18 @@ struct Addressing {
     const int64_t row = group * beams.group_stride + sequence % beams.beams * beams.beam_stride;
     return group * beams.beams +
            checked(cache_indirection[row + column * beams.token_stride], beams.beams);
+  }
+
+  // A key that is skipped is read from the cache's first slot. To need no branch it still looks up
+  // some visible position, whose id may be wild without harm.
+  METAL_FUNC Slot selected_slot(const constant AttentionParams& params, int key) thread {
+    const int position = selection.position_of(params, key);
+    const int looked_up = max(position, selection.visible.begin);
+    const bool had_met_wild_id = met_wild_id;
+    const Slot slot = unchecked_slot(params, looked_up, looked_up);
+    const bool is_skipped = position == kSkipped;
+    met_wild_id = is_skipped ? had_met_wild_id : met_wild_id;
+    return Slot{is_skipped ? 0 : slot.block, is_skipped ? 0 : slot.index};
   }
 
   // `neighbour` is any key of the same block.

@@ -29,11 +29,12 @@ struct CopyPlace {
   }
 };
 
-template <typename T, typename Format, int DIMS, int SLICES, typename Place>
+// The tile is the first DIMS of rows that have ROW_DIMS.
+template <typename T, typename Format, int DIMS, int ROW_DIMS, int SLICES, typename Place>
 struct StagedTile {
   typedef typename Format::Stored Stored;
 
-  STATIC_CONST int kPitchBytes = staged_pitch(DIMS, SLICES, sizeof(T));
+  STATIC_CONST int kPitchBytes = staged_pitch(ROW_DIMS, SLICES, sizeof(T));
   STATIC_CONST int kPitch = kPitchBytes / sizeof(T);
   STATIC_CONST int kSliceDims = staged_slice_dims(DIMS, SLICES);
   STATIC_CONST bool kIsPadded = kSliceDims * SLICES > DIMS;

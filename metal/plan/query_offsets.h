@@ -20,6 +20,26 @@ struct QueryOffsets {
            (s == batch.num_sequences - 1 ? end == batch.num_queries : end <= batch.num_queries);
   }
 
+  // All lanes of a simdgroup call this, and the next.
+  METAL_FUNC bool are_all_valid(const constant BatchParams& batch, int lane) const thread {
+    bool valid = true;
+    NO_UNROLL
+    for (int s = lane; use_cu_seqlens && s < batch.num_sequences; s += kSimdSize) {
+      valid = are_valid(batch, s) && valid;
+    }
+    return !simd_any(!valid);
+  }
+
+  // The sequence that has row `token` of q, if the offsets are valid.
+  METAL_FUNC int sequence_of(const constant BatchParams& batch, int token, int lane) const thread {
+    int ended = 0;
+    NO_UNROLL
+    for (int s = lane; s < batch.num_sequences; s += kSimdSize) {
+      ended += first_query(batch, s + 1) <= token ? 1 : 0;
+    }
+    return simd_sum(ended);
+  }
+
   METAL_FUNC int num_queries(const constant BatchParams& batch, int s) const thread {
     return first_query(batch, s + 1) - first_query(batch, s);
   }

@@ -16,6 +16,8 @@ constant bool use_sinks [[function_constant(22)]];
 constant bool use_tree_mask [[function_constant(23)]];
 constant int mask_type [[function_constant(25)]]; // a MaskType
 constant int key_span [[function_constant(26)]];  // as SelectionParams::span
+constant bool use_mask [[function_constant(27)]]; // a buffer's condition must be a bool
+constant bool use_key_indices [[function_constant(28)]];
 constant bool use_block_table [[function_constant(30)]];
 constant bool use_block_ids [[function_constant(31)]];
 constant bool use_cyclic_window [[function_constant(32)]];

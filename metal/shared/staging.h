@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "shared/mask_bits.h"
 #include "shared/params.h"
 
 // Products take a block of 16 keys by 16 dims at a time.
@@ -23,15 +24,17 @@ constexpr int staged_steps(int buffers) {
   return (buffers + 1) / 2;
 }
 
+// A latent cache has no buffers of V, and so a `value_pitch` of 0.
 constexpr int staged_tile_bytes(int keys, int buffers, int key_pitch, int value_pitch) {
   return buffers == 1 ? keys * (key_pitch > value_pitch ? key_pitch : value_pitch)
                       : keys * (key_pitch + value_pitch) * staged_steps(buffers);
 }
 
-// At most what the threadgroup needs beside its tiles: scales, partial scores, and a few
+// At most what the threadgroup needs beside its tiles: scales, a mask, partial scores, and a few
 // numbers for each simdgroup.
 constexpr int staged_extra_bytes(int keys, int buffers, int slices, int simdgroups, int row_tiles) {
   const int scales = 2 * keys * staged_steps(buffers);
   const int partial_scores = slices > 1 ? simdgroups * row_tiles * 8 * keys : 2;
-  return 4 * (scales + partial_scores + 14 * simdgroups) + 16;
+  const int mask = simdgroups / slices * row_tiles * 8 * mask_words(keys) * staged_steps(buffers);
+  return 4 * (scales + mask + partial_scores + 14 * simdgroups) + 16;
 }

@@ -165,11 +165,11 @@ template <typename T, int FORMAT, int NUM_THREADS>
     const constant TokenParams& params [[buffer(0)]],
     const device int* slot_mapping [[buffer(1)]],
     const device uchar* k_cache [[buffer(2)]],
-    const device uchar* v_cache [[buffer(3)]],
+    const device uchar* v_cache [[buffer(3), function_constant(use_values)]],
     const device float* k_scales [[buffer(4), function_constant(use_key_scales)]],
     const device float* v_scales [[buffer(5), function_constant(use_value_scales)]],
     device T* k [[buffer(6)]],
-    device T* v [[buffer(7)]],
+    device T* v [[buffer(7), function_constant(use_values)]],
     uint3 position [[threadgroup_position_in_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane_index [[thread_index_in_simdgroup]]) {
@@ -183,8 +183,8 @@ template <typename T, int FORMAT, int NUM_THREADS>
   const device int* no_tables = nullptr;
   const Slot slot = slot_of_token(
       &params, at.token, slot_mapping[int64_t(at.token) * params.places_stride], no_tables);
-  const device uchar* cache = at.role == kKey ? k_cache : v_cache;
-  device T* target = at.role == kKey ? k : v;
+  const device uchar* cache = use_values && at.role != kKey ? v_cache : k_cache;
+  device T* target = use_values && at.role != kKey ? v : k;
 
   if (FORMAT == kPlain || slot.block < 0) {
     for (int dim = lane; dim < set.head_dim; dim += kSimdSize) {

@@ -1,19 +1,15 @@
 """Many rows, which stage K and V in threadgroup memory, and heads that are cut into slices."""
 
-import dataclasses
-
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import attend, attention_launches, check, ids, same_bits, strided
+from support import attend, attention_launches, check, draw_options, ids, in_any_layout, same_bits
 
 from mlx_paged._testing.problems import (
     WILD_BLOCK,
     compare,
-    pack_keys,
     quantised,
     random_problem,
-    stored_as,
 )
 from mlx_paged._testing.reference import EVERY_SCORE_RULE
 
@@ -32,24 +28,6 @@ SHAPES = [
 
 def shape_id(shape):
     return "-".join(str(ids(size) or size) for size in shape)
-
-
-def draw_options(rng):
-    options = {"alibi_slopes": True, "sinks": True, "tree_mask": True, "softcap": 3.0, "scale": 0.1}
-    options |= {"causal": False} if rng.random() < 0.3 else {"window": int(rng.integers(1, 90))}
-    return {name: value for name, value in options.items() if rng.random() < 0.5}
-
-
-def in_any_layout(problem, rng):
-    k_cache, v_cache = problem.k_cache, problem.v_cache
-    k_cache, v_cache = [
-        (k_cache, v_cache),
-        (pack_keys(k_cache, 8), stored_as(v_cache, 2, 3)),
-        (stored_as(k_cache, 1, 2), stored_as(v_cache, 1, 2)),
-        (strided(k_cache), strided(v_cache)),
-    ][rng.integers(4)]
-    q = strided(problem.q) if rng.random() < 0.3 else problem.q
-    return dataclasses.replace(problem, q=q, k_cache=k_cache, v_cache=v_cache)
 
 
 @pytest.mark.parametrize("queries", [[45], [2]], ids=["prompt", "draft"])

@@ -111,6 +111,7 @@ def test_targets():
 def test_names_are_stable_and_distinct():
     """Stored runs are compared by them."""
     cases = sweep_cases.DECODES + sweep_cases.CORE_SHAPES + sweep_cases.FURTHER_SHAPES
+    cases += sweep_cases.CORE_VARIANTS + sweep_cases.FURTHER_VARIANTS
     names = set(map(str, cases))
     assert len(names) == len(set(cases))
     assert names >= {
@@ -136,6 +137,20 @@ def test_shapes_give_what_the_report_reads(small_measurements):
     shapes[chunk] |= contenders.mlx_sdpa(chunk, True)
     text = sweep_report.as_text(make_shapes_report(shapes, core=[mixed]))
     assert "Over mx.fast SDPA" in text and f"at {mixed}" in text
+
+
+def test_variants_give_what_the_report_reads(small_measurements):
+    latent = Case(2, 50, group=4, head_dim=72, kv_heads=1, latent_dims=64)
+    sparse = latent._replace(selected=16)
+    masked = Case(1, 20, head_dim=64, kv_heads=1, queries=20, mask="bool")
+    assert sweep_report.usual_of(sparse) == latent._replace(tokens=16)
+    cases = latent, latent._replace(cache="int8"), sparse, masked
+    shapes = {case: contenders.paged_alone(case, True) for case in cases}
+    assert shapes[latent]["bytes"] == 2 * 64 * 72 * 2
+    for case in (sparse, masked):
+        shapes[case] |= contenders.interleaved((case, sweep_report.usual_of(case)), True)
+    text = sweep_report.as_text(make_shapes_report(shapes, core=cases))
+    assert all(f"at {case}" in text for case in (latent, sparse, masked))
 
 
 def make_shapes_report(shapes, core):

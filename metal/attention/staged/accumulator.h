@@ -7,6 +7,7 @@
 
 #include "attention/online_row.h"
 #include "attention/staged/buffers.h"
+#include "attention/staged/mask_words.h"
 
 template <typename Sizes, int KEYS, typename Buffers>
 struct StagedAccumulator {
@@ -22,6 +23,11 @@ struct StagedAccumulator {
   STATIC_CONST int kOutputTiles = kValueDims / kTileSize;
 
   typedef Matrices<kRowTiles, kKeyTiles> Scores;
+  typedef MaskWords<
+      Sizes::kSimdgroups / Sizes::kSlices * kRowTiles * kTileSize,
+      KEYS,
+      Buffers::kSteps>
+      Words;
 
   // By row tile and column tile.
   template <int COLUMNS>
@@ -79,6 +85,13 @@ struct StagedAccumulator {
     }
   }
 
+  // Whether a packed mask shows any key of the step to any of the simdgroup's rows.
+  METAL_FUNC bool sees_any(
+      const thread Work& task, const threadgroup Words& words, int stage, int step) const thread {
+    return mask_type != kBitMask ||
+           simd_any(words.template has_any_but<kRowTiles>(0u, stage, row(task, 0), step));
+  }
+
   // q . k without its scale, over the simdgroup's dims.
   METAL_FUNC Scores multiply_keys(typename Buffers::Keys keys) const thread {
     Scores scores;
@@ -100,6 +113,7 @@ struct StagedAccumulator {
       const constant AttentionParams& params,
       const thread Work& task,
       const threadgroup ParkedTask* parked,
+      const threadgroup Words& words,
       Buffers buffers,
       int stage,
       Scores scores,
@@ -115,13 +129,17 @@ struct StagedAccumulator {
         UNROLL
         for (int c = 0; c < 2; ++c) {
           const float product = scores.at[t][j][c] * scales[c];
-          scores.at[t][j][c] = use_linear_scores
-                                   ? product
-                                   : rules[t].unmasked(params, product, step + 2 * pair_of(j) + c);
+          scores.at[t][j][c] =
+              use_linear_scores
+                  ? product
+                  : rules[t].unmasked(params, product, position_of(params, task, step, 2 * j + c));
         }
       }
     }
-    if (task.is_masked(step, KEYS)) {
+    if (mask_type == kBitMask) {
+      hide_by_bits(task, words, stage, scores, step);
+    }
+    if (task.is_masked(step, KEYS) || (may_hide_any_key() && mask_type != kBitMask)) {
       Work whole = task;
       whole.unpark(parked);
       mask(params, whole, scores, step);
@@ -168,7 +186,17 @@ struct StagedAccumulator {
     bool sees[kRowTiles];
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
-      sees[t] = task.rules(params, row(task, t)).sees(params, key);
+      sees[t] =
+          task.rules(params, row(task, t)).sees(params, task.addressing.position_of(params, key));
+    }
+    if (Sizes::kIsLatent) {
+      // Making the value finite has changed the key too. Its true score was infinite or NaN.
+      const bool is_spoiled = has_non_finite_dim(params, task, slot);
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        rows[t].state.sum = sees[t] && is_spoiled ? NAN : rows[t].state.sum;
+      }
+      return;
     }
     UNROLL
     for (int i = 0; i < 2 * kOutputTiles; ++i) {
@@ -180,6 +208,18 @@ struct StagedAccumulator {
         outputs.at[t][i / 2][i % 2] += sees[t] ? value : 0.0f;
       }
     }
+  }
+
+  METAL_FUNC bool has_finite_outputs() const thread {
+    float2 zeros = float2(0.0f);
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      UNROLL
+      for (int i = 0; i < kOutputTiles; ++i) {
+        zeros = zeros + outputs.at[t][i] * float2(0.0f);
+      }
+    }
+    return is_finite(zeros.x + zeros.y);
   }
 
   METAL_FUNC void store(
@@ -210,6 +250,28 @@ struct StagedAccumulator {
   // Which pair of a step's keys this lane has in a key tile.
   METAL_FUNC int pair_of(int key_tile) const thread { return key_tile * kTileSize / 2 + lane.pair; }
 
+  // Of this lane's key `index` in the step.
+  METAL_FUNC int position_of(
+      const constant AttentionParams& params,
+      const thread Work& task,
+      int step,
+      int index) const thread {
+    return task.addressing.position_of(params, step + 2 * pair_of(index / 2) + index % 2);
+  }
+
+  // Of a latent key. All lanes call this.
+  static METAL_FUNC bool has_non_finite_dim(
+      const constant AttentionParams& params, const thread Work& task, Slot slot) {
+    bool found = false;
+    NO_UNROLL
+    for (int dim = task.lane_index; dim < Sizes::kHeadSize; dim += kSimdSize) {
+      found =
+          !is_finite(non_finite_value<Format>(params, task.caches, slot, task.tile.kv_head, dim)) ||
+          found;
+    }
+    return simd_any(found);
+  }
+
   // Adds the product of two tiles of `left`, from `inner` on, to two of `sums`, from `column` on.
   template <typename Sums, typename Left>
   static METAL_FUNC void multiply_block(
@@ -236,8 +298,33 @@ struct StagedAccumulator {
       const ScoreRules own = task.rules(params, row(task, t));
       UNROLL
       for (int i = 0; i < 2 * kKeyTiles; ++i) {
-        const bool is_seen = own.sees(params, step + 2 * pair_of(i / 2) + i % 2);
-        scores.at[t][i / 2][i % 2] = is_seen ? float(scores.at[t][i / 2][i % 2]) : -INFINITY;
+        const int key = position_of(params, task, step, i);
+        const float score = scores.at[t][i / 2][i % 2];
+        scores.at[t][i / 2][i % 2] = mask_type != kBitMask
+                                         ? own.masked(params, score, key)
+                                         : (own.allows(params, key) ? score : -INFINITY);
+      }
+    }
+  }
+
+  METAL_FUNC void hide_by_bits(
+      const thread Work& task,
+      const threadgroup Words& words,
+      int stage,
+      thread Scores& scores,
+      int step) const thread {
+    if (simd_any(
+            words.template has_any_but<kRowTiles>(Words::all_bits(), stage, row(task, 0), step))) {
+      UNROLL
+      for (int t = 0; t < kRowTiles; ++t) {
+        UNROLL
+        for (int i = 0; i < 2 * kKeyTiles; ++i) {
+          const int key = i / 2 * kTileSize + i % 2;
+          const int bit = key % kKeysPerWord;
+          const uint bits = words.bits(stage, row(task, t), step, key - bit) >> (2 * lane.pair);
+          const float score = scores.at[t][i / 2][i % 2];
+          scores.at[t][i / 2][i % 2] = (bits & (1u << bit)) != 0 ? score : -INFINITY;
+        }
       }
     }
   }

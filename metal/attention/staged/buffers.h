@@ -11,12 +11,16 @@ struct StagingBuffers {
   typedef typename Sizes::CacheFormat Format;
   typedef typename Format::Stored Stored;
   typedef CopyPlace<Stored, KEYS, Sizes::kThreads> Place;
-  typedef StagedTile<T, Format, Sizes::kHeadSize, Sizes::kSlices, Place> Keys;
-  typedef StagedTile<T, Format, Sizes::kValueSize, Sizes::kSlices, Place> Values;
+  // The values of a latent cache are a view of its staged keys, and are never copied themselves.
+  STATIC_CONST bool kCopiesValues = !Sizes::kIsLatent;
+  STATIC_CONST int kValueRowDims = kCopiesValues ? Sizes::kValueSize : Sizes::kHeadSize;
+  typedef StagedTile<T, Format, Sizes::kHeadSize, Sizes::kHeadSize, Sizes::kSlices, Place> Keys;
+  typedef StagedTile<T, Format, Sizes::kValueSize, kValueRowDims, Sizes::kSlices, Place> Values;
 
   STATIC_CONST int kSteps = staged_steps(BUFFERS);
   STATIC_CONST int kVectors =
-      staged_tile_bytes(KEYS, BUFFERS, Keys::kPitchBytes, Values::kPitchBytes) / 16;
+      staged_tile_bytes(KEYS, BUFFERS, Keys::kPitchBytes, kCopiesValues ? Values::kPitchBytes : 0) /
+      16;
   STATIC_CONST int kKeyVectors = KEYS * Keys::kPitchBytes / 16;
 
   struct Memory {
@@ -32,7 +36,9 @@ struct StagingBuffers {
   }
 
   METAL_FUNC Values values(int stage) const thread {
-    return Values{memory->tiles + stage * (kVectors / kSteps) + (BUFFERS > 1 ? kKeyVectors : 0)};
+    return Values{
+        memory->tiles + stage * (kVectors / kSteps) +
+        (BUFFERS > 1 && kCopiesValues ? kKeyVectors : 0)};
   }
 
   // Of the keys `2 * pair` and the next.
@@ -113,7 +119,7 @@ struct StagingBuffers {
                 row_offset(params.k, slot, head),
             key_dims(params), key_load_bytes, place, pass);
       }
-      if (V) {
+      if (V && kCopiesValues) {
         values(stage).start_row(
             reinterpret_cast<const device Stored*>(task.caches.values) +
                 row_offset(params.v, slot, head),
@@ -138,7 +144,8 @@ struct StagingBuffers {
 
   // Once the thread's copies have arrived. Returns whether there was a need.
   METAL_FUNC bool make_values_finite(Place place, int stage) const thread {
-    bool found = values(stage).make_finite_in_place(place);
+    bool found = kCopiesValues ? values(stage).make_finite_in_place(place)
+                               : keys(stage).make_finite_in_place(place);
     if (use_value_scales) {
       NO_UNROLL
       for (int i = place.thread_index; i < 2 * KEYS; i += Sizes::kThreads) {

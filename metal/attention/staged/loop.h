@@ -19,11 +19,12 @@ struct StagedLoop {
   STATIC_CONST int kSteps = Buffers::kSteps;
 
   // What a simdgroup has found out, and the others must know.
-  enum { kPoisoned = 1, kMetNonFinite = 2 };
+  enum { kPoisoned = 1, kMetNonFinite = 2, kHasNonFiniteOutput = 4 };
 
   struct Memory {
     typename Buffers::Memory staged;
     PartialScores<kSlices, Sizes::kRowTiles, Own::kKeyTiles> scores[Sizes::kSimdgroups / kSlices];
+    typename Own::Words mask;
     ParkedTask parked[Sizes::kSimdgroups];
     int findings[Sizes::kSimdgroups];
   };
@@ -34,10 +35,51 @@ struct StagedLoop {
               staged_extra_bytes(KEYS, BUFFERS, kSlices, Sizes::kSimdgroups, Sizes::kRowTiles),
       "The host counts on this size.");
 
+  // An array may hide a key in any step, and to make every step's values finite would slow a
+  // prompt. So the keys are taken as they are, and again with that care only if an output needs it.
   static METAL_FUNC void run(
       const constant TiledAttentionParams& tiled, thread Work& task, threadgroup Memory& memory) {
     const constant AttentionParams& params = tiled.attention;
+    Own own;
+    bool is_careful = false;
+    int findings = 0;
+    NO_UNROLL
+    for (;; is_careful = true) {
+      findings = attend(params, task, memory, own, is_careful);
+      if (!may_hide_any_key() || (findings & kHasNonFiniteOutput) == 0) {
+        break;
+      }
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+    if ((findings & kMetNonFinite) != 0) {
+      NO_UNROLL
+      for (int key = task.addressing.keys.begin; key < task.addressing.keys.end; ++key) {
+        if (is_careful || task.is_masked(key / KEYS * KEYS, KEYS)) {
+          own.add_non_finite(params, task, key);
+        }
+      }
+    }
+    own.store(tiled, task, (findings & kPoisoned) != 0);
+  }
+
+ private:
+  // A thread's part in the copies.
+  struct Copier {
+    Place place;
+    int mask_row; // the first word of the row whose packed mask it copies
+    bool is_careful;
+  };
+
+  // Takes in all the item's keys. Returns the findings of all simdgroups.
+  static METAL_FUNC int attend(
+      const constant AttentionParams& params,
+      thread Work& task,
+      threadgroup Memory& memory,
+      thread Own& own,
+      bool is_careful) {
     const Place place = {task.simdgroup * kSimdSize + copy_order(task.lane_index)};
+    const Copier copier = {
+        place, int(task.rules(params, place.thread_index).mask.offset), is_careful};
     const Range keys = task.addressing.keys;
     const int first_step = keys.begin / KEYS * KEYS;
     const int end = keys.begin < keys.end ? keys.end : first_step;
@@ -49,13 +91,13 @@ struct StagedLoop {
     for (int stage = 0; stage < kSteps - 1; ++stage) {
       const int step = first_step + stage * KEYS;
       if (step < end) {
-        buffers(memory).template start<true, true>(
-            params, task, Buffers::look_up(params, task.addressing, place, step), place, stage);
+        start<true, true>(
+            params, task, memory, Buffers::look_up(params, task.addressing, place, step), copier,
+            step, stage);
       }
       // Also when empty, so that the count of pending groups is the same in every step.
       close_copy_group();
     }
-    Own own;
     own.start(params, task);
     const bool has_rows = Own::first_row(task) < task.tile.count;
     if (task.lane_index == 0) {
@@ -71,19 +113,21 @@ struct StagedLoop {
       const Sources sources = Buffers::look_up(params, task.addressing, place, copied_step);
       if (kSteps > 1) {
         wait_for_copies<(kSteps > 1 ? kSteps - 2 : 0)>();
-        finish<true, true>(task, memory, place, step, stage);
+        finish<true, true>(task, memory, copier, step, stage);
         // After that barrier no simdgroup still reads the last step, so its buffers are free.
         if (copied_step < end) {
-          buffers(memory).template start<true, true>(
-              params, task, sources, place, (stage == 0 ? kSteps : stage) - 1);
+          start<true, true>(
+              params, task, memory, sources, copier, copied_step,
+              (stage == 0 ? kSteps : stage) - 1);
         }
         close_copy_group();
       } else {
-        copy_now<true, (BUFFERS > 1)>(params, task, memory, sources, place, step);
+        copy_now<true, (BUFFERS > 1)>(params, task, memory, sources, copier, step);
       }
 
       typename Own::Scores scores = {};
-      if (has_rows) {
+      const bool has_work = has_rows && own.sees_any(task, memory.mask, stage, step);
+      if (has_work) {
         scores = own.multiply_keys(buffers(memory).keys(stage));
       }
       if (kSlices > 1) {
@@ -91,24 +135,28 @@ struct StagedLoop {
       }
       if (BUFFERS == 1) {
         copy_now<false, true>(
-            params, task, memory, Buffers::look_up(params, task.addressing, place, step), place,
+            params, task, memory, Buffers::look_up(params, task.addressing, place, step), copier,
             step);
       } else if (kSlices > 1) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
-      if (has_rows) {
+      if (has_work) {
         if (kSlices > 1) {
           scores = memory.scores[task.simdgroup / kSlices].sum(task.lane_index);
         }
         own.add_values(
             buffers(memory).values(stage),
-            own.weigh(params, task, memory.parked, buffers(memory), stage, scores, step));
+            own.weigh(
+                params, task, memory.parked, memory.mask, buffers(memory), stage, scores, step));
       }
       stage = stage == kSteps - 1 ? 0 : stage + 1;
     }
 
     task.unpark(memory.parked);
     report(task.template is_poisoned<Sizes::kThreads>(params, false), kPoisoned, task, memory);
+    if (may_hide_any_key() && !is_careful) {
+      report(simd_any(!own.has_finite_outputs()), kHasNonFiniteOutput, task, memory);
+    }
     // Device memory too, since the output may lie where the queries did.
     threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
     int findings = 0;
@@ -116,32 +164,40 @@ struct StagedLoop {
     for (int i = 0; i < Sizes::kSimdgroups; ++i) {
       findings |= memory.findings[i];
     }
-    if ((findings & kMetNonFinite) != 0) {
-      NO_UNROLL
-      for (int key = keys.begin; key < keys.end; ++key) {
-        if (task.is_masked(key / KEYS * KEYS, KEYS)) {
-          own.add_non_finite(params, task, key);
-        }
-      }
-    }
-    own.store(tiled, task, (findings & kPoisoned) != 0);
+    return findings;
   }
 
- private:
   static METAL_FUNC Buffers buffers(threadgroup Memory& memory) { return Buffers{&memory.staged}; }
+
+  template <bool K, bool V>
+  static METAL_FUNC void start(
+      const constant AttentionParams& params,
+      const thread Work& task,
+      threadgroup Memory& memory,
+      const thread Sources& sources,
+      Copier copier,
+      int step,
+      int stage) {
+    buffers(memory).template start<K, V>(params, task, sources, copier.place, stage);
+    if (K && mask_type == kBitMask) {
+      const device uint* words = reinterpret_cast<const device uint*>(task.rule_arrays.mask);
+      memory.mask.start(words + copier.mask_row, copier.place.thread_index, step, stage);
+    }
+  }
 
   // Makes copies that have arrived ready for all threads.
   template <bool K, bool V>
   static METAL_FUNC void finish(
-      const thread Work& task, threadgroup Memory& memory, Place place, int step, int stage) {
-    if (V && task.is_masked(step, KEYS)) {
+      const thread Work& task, threadgroup Memory& memory, Copier copier, int step, int stage) {
+    const Place place = copier.place;
+    if (V && (copier.is_careful || task.is_masked(step, KEYS))) {
       report(
           simd_any(buffers(memory).make_values_finite(place, stage)), kMetNonFinite, task, memory);
     }
     if (K) {
       buffers(memory).keys(stage).decode_in_place(place);
     }
-    if (V) {
+    if (V && Buffers::kCopiesValues) {
       buffers(memory).values(stage).decode_in_place(place);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -154,16 +210,16 @@ struct StagedLoop {
       const thread Work& task,
       threadgroup Memory& memory,
       const thread Sources& sources,
-      Place place,
+      Copier copier,
       int step) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (BUFFERS == 1) {
-      buffers(memory).clear_padding(place);
+      buffers(memory).clear_padding(copier.place);
     }
-    buffers(memory).template start<K, V>(params, task, sources, place, 0);
+    start<K, V>(params, task, memory, sources, copier, step, 0);
     close_copy_group();
     wait_for_copies<0>();
-    finish<K, V>(task, memory, place, step, 0);
+    finish<K, V>(task, memory, copier, step, 0);
   }
 
   static METAL_FUNC void report(

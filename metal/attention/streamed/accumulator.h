@@ -65,8 +65,10 @@ struct Accumulator {
   }
 
   // From q . k of the 16 keys from `step` on, to their weights.
+  template <int BLOCK_SIZE>
   METAL_FUNC typename Products::Weights weigh(
       const constant AttentionParams& params,
+      const thread Addressing<BLOCK_SIZE>& addressing,
       const thread Keys& keys,
       Scores scores,
       int step,
@@ -79,7 +81,7 @@ struct Accumulator {
       for (int c = 0; c < 2; ++c) {
         UNROLL
         for (int key_tile = 0; key_tile < 2; ++key_tile) {
-          const int key = step + key_in_step(key_tile, lane.row);
+          const int key = addressing.position_of(params, step + key_in_step(key_tile, lane.row));
           const float score = rules[t][c].score(params, scores.at[t][key_tile][c], key);
           scores.at[t][key_tile][c] = score;
           const Peak peak = Row::peak_of(score, keys.value_scales[key_tile]);
@@ -128,6 +130,7 @@ struct Accumulator {
       int first_dim,
       Lane lane) thread {
     const Slot slot = task.addressing.slot_of(params, key);
+    const int position = task.addressing.position_of(params, key);
     UNROLL
     for (int i = 0; i < Values::kTiles; ++i) {
       const float value = non_finite_value<Format>(
@@ -137,8 +140,8 @@ struct Accumulator {
         products.add_to_output(
             t, i,
             float2(
-                rules[t][0].sees(params, key) ? value : 0.0f,
-                rules[t][1].sees(params, key) ? value : 0.0f));
+                rules[t][0].sees(params, position) ? value : 0.0f,
+                rules[t][1].sees(params, position) ? value : 0.0f));
       }
     }
   }

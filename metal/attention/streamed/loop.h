@@ -56,7 +56,7 @@ struct StreamedLoop {
       for (int key = keys.begin; key < keys.end; ++key) {
         const int step = key / kStepKeys * kStepKeys;
         if (((step - first_step(keys, team)) & (team.size * kStepKeys - 1)) == 0 &&
-            task.is_masked(step, kStepKeys)) {
+            is_masked(task, step)) {
           own.add_non_finite(params, task, key, team.slice * kValueDims, lane);
         }
       }
@@ -72,6 +72,10 @@ struct StreamedLoop {
   static METAL_FUNC Team team_for(const thread Work& task) {
     return team_of<Sizes::kSimdgroups, kSlices, Sizes::kRowTiles * kTileSize>(
         task.simdgroup, task.tile.count);
+  }
+
+  static METAL_FUNC bool is_masked(const thread Work& task, int step) {
+    return may_hide_any_key() || task.is_masked(step, kStepKeys);
   }
 
   static METAL_FUNC int first_step(Range keys, Team team) {
@@ -116,7 +120,8 @@ struct StreamedLoop {
       threadgroup_barrier(mem_flags::mem_threadgroup);
       scores = partial.sum(task.lane_index);
     }
-    const typename Products::Weights weights = own.weigh(params, keys, scores, step, lane);
+    const typename Products::Weights weights =
+        own.weigh(params, task.addressing, keys, scores, step, lane);
 
     if (!has_spare_registers) {
       hold_back_loads();
@@ -127,7 +132,7 @@ struct StreamedLoop {
       hold_back_loads();
       own.add_values(
           has_spare_registers && i < 2 ? early[i % 2] : values.load(params, i * kChunk, lane),
-          i * kChunk, weights, task.is_masked(step, kStepKeys));
+          i * kChunk, weights, is_masked(task, step));
     }
   }
 };

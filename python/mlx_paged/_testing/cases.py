@@ -35,6 +35,9 @@ class Case(NamedTuple):
     queries: int = 1  # of each sequence. As many as `tokens` make a prompt
     ragged: bool = False  # lengths then rise evenly to `tokens`
     decodes: int = 0  # further sequences of `tokens`, with one query each
+    latent_dims: int = 0  # like the next two, as in `make_workload`
+    selected: int = 0
+    mask: str = ""
 
     def __str__(self) -> str:
         """Stored results are matched by this name, so it must not change."""
@@ -46,6 +49,9 @@ class Case(NamedTuple):
             "decodes": f"beside {self.decodes} decodes",
             "group" if self.kv_heads == KV_HEADS else "kv_heads": f"{heads} heads",
             "head_dim": f"head size {self.head_dim}",
+            "latent_dims": "latent",
+            "selected": f"{self.selected} selected",
+            "mask": f"{self.mask} mask",
             "cache": self.cache,
             "layout": f"{self.layout} layout",
         }
@@ -66,6 +72,11 @@ class Case(NamedTuple):
             return "prompt"
         return "drafts" if self.queries <= _MOST_DRAFTS else "chunk"
 
+    @property
+    def is_variant(self) -> bool:
+        """Whether it is a latent, sparse or masked one, which has no dense peer."""
+        return bool(self.latent_dims or self.selected or self.mask)
+
     def lengths(self) -> list[int]:
         shares = range(1, self.sequences + 1) if self.ragged else [self.sequences] * self.sequences
         return [self.tokens] * self.decodes + [self.tokens * x // self.sequences for x in shares]
@@ -77,7 +88,8 @@ class Case(NamedTuple):
         """Multiplies and adds of both products, over the keys that the causal mask shows."""
         batch = zip(self.lengths(), self.query_counts(), strict=True)
         pairs = sum(count * length - count * (count - 1) // 2 for length, count in batch)
-        return 4 * self.heads * self.head_dim * pairs
+        pairs = self.selected * sum(self.query_counts()) or pairs
+        return 2 * self.heads * (self.head_dim + (self.latent_dims or self.head_dim)) * pairs
 
     def for_device(self) -> "Case":
         if on_gpu():
@@ -100,6 +112,9 @@ class Case(NamedTuple):
             head_dim=self.head_dim,
             kv_cache_dtype=self.cache if is_8_bit else "auto",
             layout=self.layout,
+            latent_dims=self.latent_dims,
+            selected=self.selected,
+            mask=self.mask,
         )
         if self.cache != "float32":
             workload.q = workload.q * SHARPNESS

@@ -13,7 +13,15 @@ from .._ops import attention as _attention
 from .._ops import decode_step, planning, scores, writes
 from .._ops import pool as _pool
 from . import reference
-from .problems import compare, compare_lse, pack_keys, quantised, random_problem, to_numpy
+from .problems import (
+    compare,
+    compare_index_scores,
+    compare_lse,
+    pack_keys,
+    quantised,
+    random_problem,
+    to_numpy,
+)
 
 
 def attention(lengths: Sequence[int], queries: Sequence[int] | None = None, **given: Any) -> None:
@@ -58,12 +66,47 @@ def masked_rows() -> None:
     attention(_RAGGED[1], _RAGGED[1], dtype=mx.float16, tree_mask=nothing)
     for queries in (3, 40):
         problem = random_problem([45], [queries], dtype=mx.float16, block_size=None)
+        assert problem.v_cache is not None
         v_cache = mx.array(problem.v_cache)
         v_cache[0, :, 44] = mx.inf
         spoilt = dataclasses.replace(problem, v_cache=v_cache)
         out = _attention.paged_attention(*spoilt.arrays, **problem.options)
         compare(out[:-1], problem.expected()[0][:-1])
         np.testing.assert_array_equal(to_numpy(out[-1]), np.inf)
+
+
+def latent_caches() -> None:
+    sizes: dict[str, Any] = {"dtype": mx.bfloat16, "head_dim": 576, "value_dim": 512}
+    for batch in ([_DECODES], ([90, 41], [3, 1])):
+        plain = random_problem(*batch, heads=20, kv_heads=1, latent=True, **sizes)
+        for problem in (plain, quantised(plain, "int8")):
+            problem.compare(_attention.paged_attention(*problem.arrays, **problem.options))
+
+
+def mask_arrays() -> None:
+    for dtype in (mx.bool_, mx.bfloat16):
+        attention(*_RAGGED, dtype=mx.bfloat16, head_dim=128, mask=dtype)
+    # A NaN that the mask hides makes a prompt take its keys a second time.
+    problem = random_problem([45], [40], dtype=mx.float16, block_size=None, mask=mx.bool_)
+    problem.options["mask"][..., 3] = False
+    expected = problem.expected()[0]
+    assert problem.v_cache is not None
+    problem.v_cache[0, :, 3] = mx.nan
+    compare(_attention.paged_attention(*problem.arrays, **problem.options), expected)
+
+
+def selected_keys() -> None:
+    attention(*_RAGGED, dtype=mx.bfloat16, head_dim=128, key_indices=5, key_span=16)
+    sizes: dict[str, Any] = {"heads": 20, "kv_heads": 1, "head_dim": 576, "value_dim": 512}
+    attention([900, 1], dtype=mx.bfloat16, latent=True, key_indices=600, **sizes)
+
+
+def index_scores() -> None:
+    problem = random_problem(*_RAGGED, dtype=mx.bfloat16, heads=20, kv_heads=1, head_dim=128)
+    q, k_cache, _, tables, lengths = problem.arrays
+    weights = q[..., 0]
+    found = scores.paged_index_scores(q, weights, k_cache, tables, lengths, **problem.options)
+    compare_index_scores(found, problem.expected_index_scores(weights))
 
 
 def in_pieces() -> None:
@@ -78,6 +121,7 @@ def in_pieces() -> None:
 def vllm_layouts() -> None:
     problem = random_problem([30, 1100], dtype=mx.float16, head_dim=128, alibi_slopes=True)
     q, k_cache, v_cache, tables, lengths = problem.arrays
+    assert v_cache is not None
     caches = pack_keys(k_cache), mx.contiguous(v_cache.swapaxes(2, 3))
     for operation in (_attention.paged_attention_v1, _attention.paged_attention_v2):
         problem.compare(operation(q, *caches, tables, lengths, **problem.options))
@@ -216,6 +260,10 @@ FAMILIES: dict[str, Callable[[], None]] = {
         *_RAGGED, dtype=mx.float16, **reference.EVERY_SCORE_RULE
     ),
     "masked rows": masked_rows,
+    "boolean and additive masks": mask_arrays,
+    "selected keys": selected_keys,
+    "index scores": index_scores,
+    "latent caches": latent_caches,
     "8-bit caches": eight_bit_caches,
     "int8 pool": int8_pool,
     "Paddle's int8 cache": paddle_cache,

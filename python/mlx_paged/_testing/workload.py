@@ -21,6 +21,7 @@ HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
 ROTATED_BYTES = 512 * 2**20
 _MOST_COPIES = 1024
 _CHECKED_QUERIES = 6
+_SELECTIONS = 32
 
 # Loose, since peers round scores to 16 bits or caches to 8. It only shows that both sides compute
 # the same thing.
@@ -51,7 +52,7 @@ class Workload:
     tables: mx.array
     lengths: mx.array
     options: dict[str, Any]
-    floats: Pair  # K and V as drawn
+    floats: Pair  # K and V as drawn. Of a latent cache, both are K
     stored: tuple[mx.array, ...]  # the same, or 8-bit K and V and their scales
     layout: str
     copies: int  # 0 for as many as fill ROTATED_BYTES
@@ -60,24 +61,39 @@ class Workload:
         if self.layout == "dense":
             rotated = _rotated([_gather(x, self.tables) for x in self.stored], self.copies)
             self.caches = [(k, v) for k, v, *_ in rotated]
+        elif self.is_latent:
+            keys = _rotated(self.stored[::2], self.copies)
+            rotated = [[x for x in arrays for _ in "kv"] for arrays in keys]
+            self.caches = [(k, v) for k, v, *_ in rotated]
         else:
             rotated = _rotated(self.stored, self.copies)
             self.caches = [_LAYOUTS[self.layout](k, v) for k, v, *_ in rotated]
-        self.scales = [_named_scales(arrays) for arrays in rotated]
+        self.scales = [self._named_scales(arrays) for arrays in rotated]
         mx.eval(self.caches, self.scales)
 
     @property
+    def is_latent(self) -> bool:
+        return "v_head_dim" in self.options
+
+    @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.stored)
+        return sum(array.nbytes for array in self.stored[:: 2 if self.is_latent else 1])
 
     def paged(self, **options: Any) -> Layer:
         batch = None if self.layout == "dense" else self.tables, self.lengths
         keywords = [{**self.options, **scales, **options} for scales in self.scales]
+        selections = self._selections()
 
         def layer(q: mx.array, call: int) -> mx.array:
             copy = call % len(self.caches)
+            k, v = self.caches[copy]
+            given = keywords[copy] | selections[call % len(selections)]
             out: mx.array = attention.paged_attention(
-                q, *self.caches[copy], *batch, **keywords[copy]
+                _as_queries(q, k.shape[-1]) if self.is_latent else q,
+                k,
+                None if self.is_latent else v,
+                *batch,
+                **given,
             )
             return out
 
@@ -109,6 +125,20 @@ class Workload:
         _, problem = self._sample(self.lengths.size - 1, self.q.shape[1] - 1)
         return relative_error(to_numpy(dense_out[-1, -1, -1]), problem.expected()[0][-1, 0])
 
+    def _selections(self) -> list[dict[str, mx.array]]:
+        """Calls take turns with these. The keys of one would stay in a processor cache."""
+        if (indices := self.options.get("key_indices")) is None:
+            return [{}]
+        ends = indices.max(axis=2, keepdims=True) + 1
+        count = _SELECTIONS if self.q.shape[0] == self.lengths.size else 1
+        shifted = [{"key_indices": (indices + shift) % ends} for shift in range(count)]
+        mx.eval(shifted)
+        return shifted
+
+    def _named_scales(self, stored: Sequence[mx.array]) -> dict[str, mx.array]:
+        names = ("k_scale",) if self.is_latent else ("k_scale", "v_scale")
+        return dict(zip(names, stored[2:], strict=False))
+
     def _sample(self, sequence: int, head: int) -> tuple[list[int], Problem]:
         """Rows of q from a sequence's first to its last, each as a decode of what it may see."""
         options = dict(self.options)
@@ -121,7 +151,10 @@ class Workload:
         k, v, *scales = (_gather(x, table)[:, kv_head : kv_head + 1] for x in self.stored)
         q = mx.stack([self.q[row, head : head + 1] for row in rows.tolist()])
         batch = mx.zeros((rows.size, 1), mx.int32), mx.array(lengths.tolist())
-        return rows.tolist(), Problem(q, k, v, *batch, options | _named_scales([k, v, *scales]))
+        for name in options.keys() & {"mask", "key_indices"}:
+            options[name] = mx.stack([options[name][row] for row in rows.tolist()])
+        options |= self._named_scales([k, v, *scales])
+        return rows.tolist(), Problem(q, k, None if self.is_latent else v, *batch, options)
 
 
 def make_workload(
@@ -135,8 +168,15 @@ def make_workload(
     head_dim: int = HEAD_DIM,
     kv_cache_dtype: str = "auto",
     layout: str = "paged",
+    latent_dims: int = 0,
+    selected: int = 0,
+    mask: str = "",
 ) -> Workload:
-    """Blocks are shuffled. An 8-bit cache has a scale per token and head."""
+    """Blocks are shuffled. An 8-bit cache has a scale per token and head.
+
+    Each query selects `selected` random tokens, if that is not 0. A `mask`, "bool" or "float",
+    hides a random half of the keys. The heads share both.
+    """
     counts = [math.ceil(length / BLOCK_SIZE) for length in lengths]
     shuffled = np.random.default_rng(0).permutation(sum(counts))
     tables = np.zeros((len(lengths), max(counts)), np.int32)
@@ -146,6 +186,7 @@ def make_workload(
     shape = (sum(counts), kv_heads, BLOCK_SIZE, head_dim)
     # An output is the next call's query. A mean per head keeps it as large as a real one.
     k, v = draw(shape, dtype), draw(shape, dtype) + draw((kv_heads, 1, head_dim), dtype)
+    k = v if latent_dims else k
     offsets = np.cumsum([0, *np.broadcast_to(queries, len(lengths))], dtype=np.int32)
     q = draw((int(offsets[-1]), heads, head_dim), dtype)
     for array in (k, v, q):
@@ -159,6 +200,15 @@ def make_workload(
     if kv_cache_dtype != "auto":
         options["kv_cache_dtype"] = kv_cache_dtype
         stored = _quantise(k, v, kv_cache_dtype)
+    if latent_dims:
+        options["v_head_dim"] = latent_dims
+    if selected:
+        ends = np.repeat(np.array(lengths) - offsets[1:], np.diff(offsets)) + np.arange(len(q)) + 1
+        indices = np.random.default_rng(0).integers(0, ends[:, None], (len(q), selected), np.int32)
+        options["key_indices"] = mx.array(indices[:, None])
+    if mask:
+        is_seen = mx.array(np.random.default_rng(0).integers(0, 2, (len(q), 1, max(lengths)), bool))
+        options["mask"] = is_seen if mask == "bool" else mx.log(is_seen.astype(dtype))
     batch = mx.array(tables), mx.array(list(lengths))
     return Workload(q, *batch, options, (k, v), stored, layout, copies)
 
@@ -201,8 +251,13 @@ def _rotated(arrays: Sequence[mx.array], copies: int) -> list[Sequence[mx.array]
     return [arrays, *([_duplicate(x) for x in arrays] for _ in range(count - 1))]
 
 
-def _named_scales(stored: Sequence[mx.array]) -> dict[str, mx.array]:
-    return dict(zip(("k_scale", "v_scale"), stored[2:], strict=False))
+def _as_queries(out: mx.array, head_dim: int) -> mx.array:
+    """A latent result is narrower than its queries. Rows that overlap widen it without a kernel."""
+    tokens, heads, dims = out.shape
+    if dims == head_dim:
+        return out
+    stride = (out.size - head_dim) // (tokens * heads - 1) // 8 * 8
+    return mx.as_strided(out, (tokens, heads, head_dim), (heads * stride, stride, 1))
 
 
 # These two copy through an integer view: it is quick on a CPU, and CUDA then compiles one gather

@@ -40,16 +40,21 @@ def attend(family: Family) -> mx.array:
     def array(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
         return mx.contiguous(mx.zeros(shape, dtype))
 
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"v_head_dim": family.latent_dims}
     if stored != dtype:
         scales = array(blocks, mx.float32)
-        options |= {"kv_cache_dtype": family.format, "k_scale": scales, "v_scale": scales}
+        options |= {"kv_cache_dtype": family.format, "k_scale": scales}
+        options["v_scale"] = None if family.latent_dims else scales
+    if shape.option == "mask":
+        options["mask"] = array((tokens, 1, _CONTEXT), mx.bool_)
+    if shape.option == "key_indices":
+        options["key_indices"] = array((tokens, 1, _CONTEXT // 2), mx.int32)
     if shape.queries > 1:
         options["cu_seqlens_q"] = mx.arange(0, tokens + 1, shape.queries)
     out: mx.array = mp.paged_attention(
         array((tokens, _KV_HEADS * shape.group, family.head_size), dtype),
         array((*blocks, family.head_size), stored),
-        array((*blocks, family.value_size), stored),
+        None if family.latent_dims else array((*blocks, family.head_size), stored),
         array((shape.sequences, _CONTEXT // _BLOCK_SIZE), mx.int32),
         mx.array([_CONTEXT] * shape.sequences),
         **options,

@@ -1,17 +1,16 @@
-// One simdgroup's sums of attention weights, for STEPS x 16 keys.
+// One simdgroup's sums over many query rows, for STEPS x 16 keys.
 //
 // The keys stay in registers while the queries stream past, so the product is the other way round
 // from attention's: a row is a query, and a column a key. Each sum has one owner and one order.
 
 #pragma once
 
-#include "attention/score_rules.h"
 #include "kv/cache_tiles.h"
 
 STATIC_CONST int kQueriesPerStep = 2 * kTileSize;
 
 template <typename T, int HEAD_SIZE, int STEPS, int FORMAT>
-struct KeyMasses {
+struct HeldKeys {
   typedef Format<T, FORMAT> KeyFormat;
   typedef KeyTiles<KeyFormat, HEAD_SIZE> Keys;
 
@@ -64,11 +63,16 @@ struct KeyMasses {
     }
   }
 
-  // The 16 queries from `first`, of which those from `end` on repeat the last.
+  // The 16 rows from `first`, which lie `stride` apart. Those from `end` on repeat the last.
   static METAL_FUNC Queries load_queries(
-      const constant AttentionParams& params, const device T* q, int first, int end, Lane lane) {
-    const device T* upper = q + min(first + lane.row, end - 1) * params.q.token;
-    const device T* lower = q + min(first + kTileSize + lane.row, end - 1) * params.q.token;
+      const constant AttentionParams& params,
+      const device T* q,
+      int64_t stride,
+      int first,
+      int end,
+      Lane lane) {
+    const device T* upper = q + min(first + lane.row, end - 1) * stride;
+    const device T* lower = q + min(first + kTileSize + lane.row, end - 1) * stride;
     const typename Keys::template QueryRows<T> loaded =
         Keys::load_queries(params, upper, lower, 0, lane);
     Queries queries;
@@ -112,36 +116,21 @@ struct KeyMasses {
     return products;
   }
 
-  // Adds the weights of this lane's query in `row_tile`. `lse` is in base 2.
-  template <bool SEES_ALL>
-  METAL_FUNC void add(
-      const constant AttentionParams& params,
-      const thread Products& products,
-      int row_tile,
-      const thread ScoreRules& rules,
-      float lse,
-      Lane lane) thread {
-    UNROLL
-    for (int step = 0; step < STEPS; ++step) {
-      UNROLL
-      for (int i = 0; i < kKeysPerQuad; ++i) {
-        const float product =
-            products.at[step][i / 2][row_tile][i % 2] * scales[step][i / 2][i % 2];
-        const float weight =
-            precise::exp2(rules.unmasked(params, product, key(step, i, lane)) - lse);
-        sums[step][i] += SEES_ALL || rules.sees(params, key(step, i, lane)) ? weight : 0.0f;
-      }
-    }
+  // q . k of this lane's row in `row_tile`, and its key `index` in a step.
+  METAL_FUNC float product(
+      const thread Products& products, int row_tile, int step, int index) const thread {
+    return products.at[step][index / 2][row_tile][index % 2] * scales[step][index / 2][index % 2];
   }
 
-  METAL_FUNC void store(device float* masses, int width, Lane lane) const thread {
+  // Keys from `first_hidden` on get -inf.
+  METAL_FUNC void store(device float* out, int width, int first_hidden, Lane lane) const thread {
     UNROLL
     for (int step = 0; step < STEPS; ++step) {
       UNROLL
       for (int i = 0; i < kKeysPerQuad; ++i) {
         const float sum = column_sum(sums[step][i]);
         if (lane.row == i && key(step, i, lane) < width) {
-          masses[key(step, i, lane)] = sum;
+          out[key(step, i, lane)] = key(step, i, lane) < first_hidden ? sum : -INFINITY;
         }
       }
     }
