@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.checks import expect_array
-from .._base.options import BatchOptions, supported_by
-from .._base.types import Arguments, AttentionPlan
+from .._base.options import OPTIONS, BatchOptions, supported_by
+from .._base.types import Arguments, AttentionPlan, Stream
 from .._ops.planning import plan_attention
 from .._ops.pool import KVPool
 from .blocks import BlockGroup, Growth
@@ -20,8 +20,11 @@ from .pools import Writes
 # Reading a prefix once takes a second attention and a merge, which a shorter one does not repay.
 _LEAST_SHARED_TOKENS = 512
 
+_OPTIONS = frozenset(supported_by("batch"))
 # With any of these, a step reads each sequence whole and shares no prefix.
-_UNSHARED_OPTIONS = frozenset(supported_by("batch")).difference(supported_by("prefix"))
+_UNSHARED_OPTIONS = _OPTIONS.difference(supported_by("prefix"))
+# These name keys by their positions in the whole sequence.
+_ABSOLUTE_OPTIONS = frozenset({"mask", "key_indices"})
 
 
 class _SharedPrefixes(NamedTuple):
@@ -55,22 +58,25 @@ class GroupStep:
         self._counts, self._offsets, self._cu_seqlens = rows.counts, rows.offsets, rows.cu_seqlens
         self.tables = [table for table, _, _ in growths]
         # Released blocks are left out, and lengths count from the first that is held. No score
-        # changes, since each depends on distances alone.
+        # that depends on distances alone changes, and the others use `_absolute_batch`.
         size = group.block_size
         self._lengths = [old + count - t.start // size * size for t, old, count in growths]
         self._host_tables, tables = group.stack(self.tables)
         self.batch = tables, mx.array(self._lengths)
         self._plans: dict[object, AttentionPlan] = {}
         # Writes of `[S, Hkv, 1, D]` that wait for `decode`, which saves the host a call.
-        self.deferred: dict[int, tuple[mx.array, mx.array]] = {}
+        self.deferred: dict[int, tuple[mx.array, mx.array | None]] = {}
 
-    def write(self, layer: int, k: mx.array, v: mx.array) -> None:
+    def write(self, layer: int, k: mx.array, v: mx.array | None) -> None:
         self.group.pools[layer].write(k, v, self.slots)
         self._record(layer)
 
     def flush(self) -> None:
         for layer, (k, v) in list(self.deferred.items()):
-            self.write(layer, k.squeeze(2), v.squeeze(2))
+            self.write_decode(layer, k, v)
+
+    def write_decode(self, layer: int, k: mx.array, v: mx.array | None) -> None:
+        self.write(layer, k.squeeze(2), None if v is None else v.squeeze(2))
 
     def note_queries(self, layer: int, q: mx.array, options: Arguments) -> mx.array:
         """For a caller that attends by other means, and must do so with the result."""
@@ -100,7 +106,19 @@ class GroupStep:
                 )
             options["plan"] = self._plan(pool, q, window)
         options["window"] = window
-        return pool.attend(q, *self.batch, cu_seqlens_q=self._cu_seqlens, **options)
+        batch = self.batch if _ABSOLUTE_OPTIONS.isdisjoint(options) else self._absolute_batch
+        return pool.attend(q, *batch, cu_seqlens_q=self._cu_seqlens, **options)
+
+    def index_scores(self, layer: int, q: mx.array, weights: mx.array, stream: Stream) -> mx.array:
+        scores = self.group.pools[layer].index_scores(
+            q, weights, *self._absolute_batch, cu_seqlens_q=self._cu_seqlens, stream=stream
+        )
+        if (window := self.group.window) is None:
+            return scores
+        oldest = _indices(np.maximum(self._rows.positions(self._rows.starts) + 1 - window, 0))
+        columns = mx.arange(scores.shape[1], stream=stream)
+        is_behind = mx.less(columns, oldest[:, None], stream=stream)
+        return mx.where(is_behind, -mx.inf, scores, stream=stream)
 
     @cached_property
     def fuses(self) -> bool:
@@ -112,6 +130,20 @@ class GroupStep:
         positions = self._rows.positions(list(map(int.__sub__, self._lengths, self._counts)))
         columns, places = np.divmod(positions, self.group.block_size)
         return _indices(self._host_tables[rows, columns] * self.group.block_size + places)
+
+    @cached_property
+    def _absolute_batch(self) -> tuple[mx.array, mx.array]:
+        """Tables and lengths in which a token's place is its position.
+
+        A sequence's first block stands in for those that it has released. The window hides them.
+        """
+        released = np.array([table.start // self.group.block_size for table in self.tables])
+        if not released.any():
+            return self.batch
+        lengths = self._lengths + released * self.group.block_size
+        columns = np.arange(self.group.blocks_for(lengths.max())) - released[:, None]
+        columns = columns.clip(0, self._host_tables.shape[1] - 1)
+        return _indices(np.take_along_axis(self._host_tables, columns, axis=1)), _indices(lengths)
 
     def _record(self, layer: int) -> None:
         self.results[layer] = self.group.pools[layer]._arrays[0]
@@ -206,8 +238,8 @@ class BatchStep:
         """The tokens in those blocks, int32 ``[S]``. Those that were freed do not count."""
         return copy.copy(self._part("BatchStep.context_lens", layer).batch[1])
 
-    def write(self, layer: int, k: mx.array, v: mx.array) -> None:
-        """Stores the new tokens' keys and values, ``[T, Hkv, D]``."""
+    def write(self, layer: int, k: mx.array, v: mx.array | None) -> None:
+        """Stores the new keys and values, ``[T, Hkv, D]``. A latent layer takes ``v=None``."""
         self._part("BatchStep.write", layer).write(layer, k, v)
 
     @overload
@@ -256,17 +288,31 @@ class BatchStep:
         Args:
             window: Narrows the layer's own window, if it has one.
             options: As in :func:`paged_attention`. The step supplies those that describe the
-                batch, the cache and the plan.
+                batch, the cache and the plan. ``mask`` and ``key_indices`` count positions from
+                a sequence's first token, even if a window has freed it.
         """
         part = self._ready("BatchStep.attend", layer, q)
+        given = _without_defaults("BatchStep.attend", dict(options))
         if part.deferred:
             part.flush()
         result: mx.array | tuple[mx.array, mx.array] = part.attend(
-            layer, q, window, {**options, "return_lse": return_lse}
+            layer, q, window, {**given, "return_lse": return_lse}
         )
         return result
 
-    def write_decode(self, layer: int, k: mx.array, v: mx.array) -> None:
+    def index_scores(
+        self, layer: int, q: mx.array, weights: mx.array, *, stream: Stream = None
+    ) -> mx.array:
+        """:func:`paged_index_scores` of the new queries, ``[T, H, D]``, after :meth:`write`.
+
+        Column ``j`` is position ``j``, and is ``-inf`` too where the layer's window hides it.
+        """
+        part = self._ready("BatchStep.index_scores", layer, q)
+        if part.deferred:
+            part.flush()
+        return part.index_scores(layer, q, weights, stream)
+
+    def write_decode(self, layer: int, k: mx.array, v: mx.array | None) -> None:
         """:meth:`write` for a step of one token each, in MLX's layout: ``[S, Hkv, 1, D]``.
 
         :meth:`attend_decode` then writes and attends in one call, which saves time on the host.
@@ -275,21 +321,27 @@ class BatchStep:
         part = self._part(operation, layer)
         # The write may be put off, and then it would be too late to refuse it.
         spec, count = part.group.pools.specs[layer], len(self._rows.counts)
-        expected = (
-            (count, spec.num_kv_heads, 1, spec.head_dim),
-            (count, spec.num_kv_heads, 1, spec.v_head_dim or spec.head_dim),
-        )
-        shapes = expect_array(operation, "k", k).shape, expect_array(operation, "v", v).shape
-        if not (shapes == expected and k.dtype == v.dtype == spec.dtype and self._rows.is_decode):
+        if spec.latent and v is not None:
+            raise ValueError(f"[{operation}] Layer {layer} is latent, so v must be None.")
+        expected = [(count, spec.num_kv_heads, 1, spec.head_dim)]
+        given = [expect_array(operation, "k", k)]
+        if not spec.latent:
+            expected.append((count, spec.num_kv_heads, 1, spec.v_head_dim or spec.head_dim))
+            given.append(expect_array(operation, "v", v))
+        shapes = [rows.shape for rows in given]
+        if not (
+            shapes == expected and k.dtype == given[-1].dtype == spec.dtype and self._rows.is_decode
+        ):
             raise ValueError(
-                f"[{operation}] k and v must have the shapes {expected} in {spec.dtype}, in a step "
-                f"of one token each, but have {shapes} in {k.dtype} and {v.dtype}, in a step of "
+                f"[{operation}] k and v must have the shapes {tuple(expected)} in {spec.dtype}, in "
+                f"a step of one token each, but have {tuple(shapes)} in "
+                f"{' and '.join(str(rows.dtype) for rows in given)}, in a step of "
                 f"{self._rows.counts}."
             )
         if part.fuses:
             part.deferred[layer] = k, v
         else:
-            part.write(layer, k.squeeze(2), v.squeeze(2))
+            part.write_decode(layer, k, v)
 
     def attend_decode(
         self,
@@ -299,10 +351,11 @@ class BatchStep:
         scale: float | None = None,
         sinks: mx.array | None = None,
         window: int | None = None,
+        softcap: float | None = None,
     ) -> mx.array:
         """:meth:`attend` after :meth:`write_decode`, from and to ``[S, H, 1, D]``."""
         part = self._ready("BatchStep.attend_decode", layer, q)
-        options = {"scale": scale, "sinks": sinks}
+        options = {"scale": scale, "sinks": sinks, "softcap": softcap}
         if layer in part.deferred:
             return part.decode(layer, q, window, options)
         return mx.expand_dims(part.attend(layer, q.squeeze(2), window, options), 2)
@@ -355,6 +408,24 @@ class BatchStep:
         raise ValueError(
             f"[{operation}] layer must be 0 to {len(self._parts) - 1}, but is {layer!r}."
         )
+
+
+def _without_defaults(operation: str, options: Arguments) -> Arguments:
+    """Refuses what a step does not take. An option at its default would only cost a fast path."""
+    given = {}
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise TypeError(f"[{operation}] There is no option {name}.")
+        default = OPTIONS[name].default
+        if type(value) is type(default) and value == default:
+            continue
+        if name not in _OPTIONS:
+            raise TypeError(
+                f"[{operation}] A step takes no {name}. Its options are "
+                f"{', '.join(supported_by('batch'))}."
+            )
+        given[name] = value
+    return given
 
 
 def narrowest(window: int | None, other: int | None) -> int | None:

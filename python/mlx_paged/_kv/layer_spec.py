@@ -10,7 +10,8 @@ class LayerSpec:
     """The shape of one attention layer's cache, as :class:`KVPool` takes it.
 
     With a ``window``, a query sees itself and the ``window - 1`` tokens before it, and older blocks
-    are freed.
+    are freed. A ``latent`` layer stores keys only, and its values are their first ``v_head_dim``
+    dims.
     """
 
     num_kv_heads: int
@@ -19,3 +20,4 @@ class LayerSpec:
     dtype: mx.Dtype
     v_head_dim: int | None = None
     window: int | None = None
+    latent: bool = False

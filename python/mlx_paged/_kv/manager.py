@@ -186,13 +186,14 @@ class BlockManager:
     def restore(
         self,
         length: int,
-        contents: Sequence[tuple[mx.array, mx.array]],
+        contents: Sequence[tuple[mx.array, mx.array | None]],
         *,
         states: Sequence[mx.array] | None = None,
     ) -> PagedSequence:
         """A sequence of ``length`` tokens, from each layer's :meth:`PagedSequence.read`.
 
-        Its states are zeros unless they are given.
+        Its states are zeros unless they are given. A latent layer's values may be ``None``, as only
+        its keys are stored.
 
         Raises:
             OutOfBlocksError: If it does not fit in ``max_bytes``.
@@ -220,8 +221,9 @@ class BlockManager:
         for group, table, count in zip(ledger.groups, tables, held, strict=True):
             slots = group.held_slots(table, length)
             for layer, pool in group.pools.items():
-                k, v = (rows[len(rows) - count :] for rows in contents[layer])
-                pool.write(k, v, slots)
+                k, v = contents[layer]
+                last = slice(len(k) - count, None)
+                pool.write(k[last], None if v is None or pool.latent else v[last], slots)
                 pool.eval()
         return sequence
 
@@ -299,12 +301,13 @@ def _with_int_window(operation: str, index: int, spec: LayerSpec) -> LayerSpec:
 
 
 def _check_contents(
-    operation: str, layer: int, spec: LayerSpec, length: int, k: mx.array, v: mx.array
+    operation: str, layer: int, spec: LayerSpec, length: int, k: mx.array, v: mx.array | None
 ) -> None:
     least = length if spec.window is None else min(length, spec.window - 1)
-    for name, rows, size in (("keys", k, spec.head_dim), ("values", v, spec.v_head_dim)):
+    parts = ("keys", k, spec.head_dim), ("values", v, spec.v_head_dim)
+    for name, given, size in parts[:1] if spec.latent and v is None else parts:
         name, shape = f"The {name} of layer {layer}", (spec.num_kv_heads, size or spec.head_dim)
-        expect_array(operation, name, rows)
+        rows = expect_array(operation, name, given)
         if rows.shape[1:] != shape or rows.dtype != spec.dtype:
             raise argument_error(
                 operation,

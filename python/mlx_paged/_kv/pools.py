@@ -52,6 +52,7 @@ class Pools(dict[int, KVPool]):
             spec.num_kv_heads,
             spec.head_dim,
             v_head_dim=spec.v_head_dim,
+            latent=spec.latent,
             dtype=spec.dtype,
             block_size=self.block_size,
             kv_cache_dtype=self.kv_cache_dtype,

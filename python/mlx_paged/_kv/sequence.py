@@ -109,6 +109,7 @@ class PagedSequence:
         """Copies out a layer's keys and values, ``[tokens, Hkv, D]``.
 
         A layer with a window, or one that evicts, gives those that it holds: see :meth:`positions`.
+        A latent one gives its keys and their first dims.
         """
         self._ledger.claim()
         group, table = self._in_layer("PagedSequence.read", layer)

@@ -69,6 +69,7 @@ def _description(manager: BlockManager, namespace: str) -> str:
     """
     layers = [
         [s.num_kv_heads, s.head_dim, s.v_head_dim or s.head_dim, str(s.dtype), s.window]
+        + (["latent"] if s.latent else [])
         for s in manager.layers
     ]
     states = [[s.shape, str(s.dtype)] for s in manager.states]

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..._base.options import supported_by
+from ..._base.types import Stream
 from ..batch import GroupStep, Rows
 from ..blocks import Growth
 from ..pools import Writes
@@ -52,6 +53,9 @@ class EvictingStep(GroupStep):
         self.note_queries(layer, q, options)
         return result
 
+    def index_scores(self, layer: int, q: mx.array, weights: mx.array, stream: Stream) -> mx.array:
+        raise _refusal("BatchStep.index_scores", layer, "index_scores")
+
     def note_queries(self, layer: int, q: mx.array, options: dict[str, Any]) -> mx.array:
         if self._keeps_queries:
             call, q = self._call(q, options)
@@ -70,7 +74,11 @@ class EvictingStep(GroupStep):
 def refuse_positional(operation: str, layer: int, **options: Any) -> None:
     for name, value in options.items():
         if value is not None:
-            raise ValueError(
-                f"[{operation}] {name} cannot apply to layer {layer}, which evicts: it takes a "
-                "token's slot for its position, and eviction moves tokens to other slots."
-            )
+            raise _refusal(operation, layer, name)
+
+
+def _refusal(operation: str, layer: int, name: str) -> ValueError:
+    return ValueError(
+        f"[{operation}] {name} cannot apply to layer {layer}, which evicts: it takes a token's "
+        "slot for its position, and eviction moves tokens to other slots."
+    )
