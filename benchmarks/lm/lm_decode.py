@@ -77,15 +77,18 @@ def make_prompt(model: Any, length: int) -> Any:
     return np.random.default_rng(length).integers(model.args.vocab_size, size=length).tolist()
 
 
-def run_batch(model: Any, handle: lm.Handle | None, steps: int) -> BatchResult:
+def run_batch(
+    model: Any, handle: lm.Handle | None, steps: int, lengths: list[int], **options: int
+) -> BatchResult:
+    """`options` go to the `BatchGenerator`."""
     mx.synchronize()
     mx.clear_cache()
     mx.reset_peak_memory()
     weights = mx.get_active_memory()
-    generator = BatchGenerator(model, max_tokens=10**6)
-    generator.insert([make_prompt(model, length) for length in RAGGED])
+    generator = BatchGenerator(model, max_tokens=10**6, **options)
+    generator.insert([make_prompt(model, length) for length in lengths])
     generated = 0
-    while len(responses := generator.next()[1]) < len(RAGGED):
+    while len(responses := generator.next()[1]) < len(lengths):
         generated += len(responses)
     for _ in range(WARM_UP):
         generator.next()
@@ -103,8 +106,8 @@ def run_batch(model: Any, handle: lm.Handle | None, steps: int) -> BatchResult:
     held = generator.prompt_cache_nbytes
     generator.close()
     return BatchResult(
-        steps * len(RAGGED) / seconds,
-        sum(RAGGED) + generated + (1 + WARM_UP + steps) * len(RAGGED),
+        steps * len(lengths) / seconds,
+        sum(lengths) + generated + (1 + WARM_UP + steps) * len(lengths),
         handle.used_bytes if handle else held,
         handle.reserved_bytes if handle else held,
         max(peak, decode_peak) - weights,
@@ -148,7 +151,7 @@ def compare_batch(model: Any, size: Size, steps: int) -> None:
     results = {}
     for name in ("stock", "paged", "paged, int8"):
         with caches(model, name) as handle:
-            results[name] = result = run_batch(model, handle, steps)
+            results[name] = result = run_batch(model, handle, steps, RAGGED)
         needed = result.tokens * token_bytes
         row(
             name,

@@ -30,6 +30,13 @@ COMMON = {
     "tie_word_embeddings": False,
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
 GEMMA3N = {
     **COMMON,
     "model_type": "gemma3n_text",
@@ -56,6 +63,8 @@ FAMILIES = {
     "phi": {"partial_rotary_factor": 0.5},
     "phi3": {},
     "stablelm": {"partial_rotary_factor": 0.5, "use_qkv_bias": False, "layer_norm_eps": 1e-5},
+    "deepseek_v3": LATENT,
+    "gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     "gemma3_text": {
         "sliding_window": WINDOW,
         "sliding_window_pattern": 2,
@@ -103,17 +112,25 @@ FAMILIES = {
     },
 }
 
-# These compute with their keys themselves.
-UNSERVED = {
-    "gemma2": {},
-    "deepseek_v3": {
-        "kv_lora_rank": 16,
-        "q_lora_rank": 16,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 8,
+# Each selects fewer tokens than most prompts have.
+SPARSE = {
+    "deepseek_v32": {**LATENT, "index_n_heads": 4, "index_head_dim": 16, "index_topk": 7},
+    "minimax_m3_vl": {
+        "text_config": {
+            **COMMON,
+            "dense_intermediate_size": 32,
+            "moe_layer_freq": [0, 0],
+            "sparse_attention_freq": [0, 1],
+            "index_n_heads": 2,
+            "index_head_dim": 8,
+            "index_block_size": 3,
+            "index_topk_blocks": 3,
+        }
     },
 }
+
+# It computes with its keys itself, and has no adapter.
+UNSERVED = {"plamo": {"n_shared_head": 2}}
 
 
 @pytest.fixture(autouse=True, name="uncompiled")
@@ -128,7 +145,7 @@ def uncompiled_fixture(request, monkeypatch):
 
 def make_model(family="llama", seed=0, **changes):
     module = importlib.import_module(f"mlx_lm.models.{family}")
-    config = {"model_type": family, **COMMON, **(FAMILIES | UNSERVED)[family], **changes}
+    config = {"model_type": family, **COMMON, **(FAMILIES | SPARSE | UNSERVED)[family], **changes}
     mx.random.seed(seed)
     model = module.Model(module.ModelArgs.from_dict(config))
 
@@ -136,7 +153,11 @@ def make_model(family="llama", seed=0, **changes):
         """So that attending to a wrong token shows."""
         if name.endswith("sinks"):
             return mx.random.normal(weight.shape)
-        return weight * 3 if name.endswith(("q_proj.weight", "o_proj.weight")) else weight
+        return (
+            weight * 3
+            if name.endswith(("q_proj.weight", "q_b_proj.weight", "o_proj.weight"))
+            else weight
+        )
 
     model.update(tree_map_with_path(sharpen, model.parameters()))
     model.eval()

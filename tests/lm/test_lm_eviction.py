@@ -34,6 +34,12 @@ class Sieve(KVCache):
         super().__init__()
         self.paged = paged
 
+    def make_mask(self, N, return_array=False, window_size=None):
+        if not return_array:
+            return super().make_mask(N, return_array=False, window_size=window_size)
+        (sequence,) = self.paged.rows.sequences
+        return create_causal_mask(N, len(sequence) - sequence.evicted - N)
+
     def update_and_fetch(self, keys, values):
         super().update_and_fetch(keys, values)
         return self.keys_and_values()

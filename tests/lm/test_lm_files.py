@@ -7,11 +7,21 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from lm_support import alone, assert_agree, batched, feed, make_model, make_prompt, stock_alone
+from lm_support import (
+    SPARSE,
+    alone,
+    assert_agree,
+    batched,
+    feed,
+    make_model,
+    make_prompt,
+    stock_alone,
+)
 from mlx.utils import tree_map
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
 
 import mlx_paged as mp
+from mlx_paged.lm._trees import leaves
 
 PROMPT = make_prompt(37)
 # The first release saved it from `patterned_lfm2` after the tokens 1 to 5.
@@ -32,7 +42,9 @@ def prefilled(model, length=33):
 
 
 @pytest.mark.parametrize("length", [4, 33])
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "lfm2", "falcon_h1"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt_oss", "lfm2", "falcon_h1", "deepseek_v3", *SPARSE]
+)
 def test_files_go_both_ways(fast_backend, install, calls, path, family, length):
     expected = stock_alone(family, 37)
     model = make_model(family)
@@ -51,15 +63,33 @@ def test_files_go_both_ways(fast_backend, install, calls, path, family, length):
     assert_agree(alone(model, PROMPT[length:], prompt_cache=load_prompt_cache(path)), expected)
 
 
-def test_stock_and_paged_caches_join_one_batch(fast_backend, install):
-    expected = stock_alone("gemma3_text", 37)
-    model = make_model("gemma3_text")
+@pytest.mark.parametrize("family", ["deepseek_v3", *SPARSE])
+def test_latents_and_index_keys_are_saved_as_mlx_lm_holds_them(install, path, family):
+    model = make_model(family)
+    expected = prefilled(model)
+    install(model).save_prompt_cache(path, prefilled(model))
+    for ours, theirs in zip(leaves(load_prompt_cache(path)), leaves(expected), strict=True):
+        for actual, wanted in zip(ours.keys_and_values(), theirs.keys_and_values(), strict=True):
+            assert actual.shape == wanted.shape and mx.allclose(actual, wanted, atol=1e-4)
+
+
+def test_a_latent_that_is_divided_otherwise_is_refused(install, path):
+    other = make_model("deepseek_v3", kv_lora_rank=8, qk_rope_head_dim=16)
+    save_prompt_cache(str(path), prefilled(other))
+    with pytest.raises(ValueError, match="does not fit this model: its latent must have 16 dims"):
+        install(make_model("deepseek_v3")).load_prompt_cache(path)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v32"])
+def test_stock_and_paged_caches_join_one_batch(fast_backend, install, family):
+    expected = stock_alone(family, 37)
+    model = make_model(family)
     stock = prefilled(model)
     install(model)
     caches = [stock, prefilled(model, 20), None]
     results = batched(model, {0: [PROMPT[33:], PROMPT[20:], PROMPT]}, [8] * 3, caches)
     assert_agree(results, [expected] * 3)
-    assert [cache[0].offset for cache in caches[:2]] == [33, 20]
+    assert [next(leaves(cache)).offset for cache in caches[:2]] == [33, 20]
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=["float32", "bfloat16"])
@@ -203,19 +233,22 @@ def patterned_lfm2():
     return model
 
 
-def changed_bits(data, step):
+def changed_bits(path, data, step):
+    """Writes each changed copy of `data` over the last. To truncate would wait for the disk."""
     number = int.from_bytes(data, "little")
-    return (
-        (number ^ 1 << bit).to_bytes(len(data), "little") for bit in range(0, 8 * len(data), step)
-    )
+    with path.open("wb", buffering=0) as file:
+        for bit in range(0, 8 * len(data), step):
+            damaged = (number ^ 1 << bit).to_bytes(len(data), "little")
+            file.seek(0)
+            file.write(damaged)
+            yield damaged
 
 
 def test_a_changed_bit_in_any_byte_is_refused(install, path):
     model = make_model("lfm2")
     handle = install(model)
     handle.save_prompt_cache(path, prefilled(model, 3), {"note": "kept"})
-    for damaged in changed_bits(path.read_bytes(), step=3):
-        path.write_bytes(damaged)
+    for _ in changed_bits(path, path.read_bytes(), step=3):
         with pytest.raises(ValueError, match="is damaged"):
             handle.load_prompt_cache(path)
 
@@ -250,8 +283,7 @@ def test_no_changed_bit_in_a_file_of_the_first_release_changes_a_result(install,
     expected = feed(model, handle.load_prompt_cache(RELEASED), [6])
     data_start = 8 + int.from_bytes(whole[:8], "little")
     # The lowest bit turns one digit into another.
-    for damaged in changed_bits(whole, step=8):
-        path.write_bytes(damaged)
+    for damaged in changed_bits(path, whole, step=8):
         try:
             cache = handle.load_prompt_cache(path)
         except ValueError:

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import pytest
 from lm_support import alone, assert_agree, batched, feed, make_model, make_prompt, stock_alone
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models import llama
+from mlx_lm.models import deepseek_v3, llama
 from mlx_lm.models.cache import (
     ArraysCache,
     KVCache,
@@ -24,10 +24,11 @@ from mlx_paged import lm
 
 def hooked():
     methods = BatchGenerator.insert_segments, ArraysCache.extract
+    methods += (deepseek_v3.DeepseekV3Attention.__call__,)
     return llama.scaled_dot_product_attention, make_prompt_cache, *methods
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
 def test_uninstall_restores_everything(family):
     model = make_model(family)
     before = hooked(), hasattr(model, "make_cache")
@@ -53,7 +54,7 @@ def test_models_do_not_disturb_each_other(install, calls):
     assert calls["attend"] > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, copy.copy])
 def test_a_copy_of_the_model_stands_alone(install, family, duplicate):
     expected, prompt = stock_alone(family, 12), make_prompt(12)

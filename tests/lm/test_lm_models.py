@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from lm_support import (
     FAMILIES,
+    SPARSE,
     UNSERVED,
     WINDOW,
     alone,
@@ -39,7 +40,7 @@ def assert_all_ways_agree(model, expected):
             assert_agree(actual, wanted)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | SPARSE)
 def test_alone_batched_and_joining_late(fast_backend, install, calls, family):
     expected = expected_of(family)
     model = make_model(family)
@@ -85,7 +86,7 @@ def test_unserved_models_stay_on_stock(install, family):
     with pytest.warns(UserWarning, match="No layer can be paged"):
         handle = install(model)
     assert handle.paged_layers == [] and list(handle.stock_layers) == [0, 1]
-    assert handle.stock_layers[0] == "the model asks for its mask as an array"
+    assert handle.stock_layers[0].startswith("the model computes with the cache's contents itself")
     assert_agree(alone(model, make_prompt(12)), expected)
 
 
@@ -173,7 +174,7 @@ def test_8bit_batches(fast_backend, install, kv_cache_dtype, bound):
     assert handle.used_bytes == 2 * 16 * 2 * (8 + 8 + 4 + 4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v32"])
 @pytest.mark.parametrize("draft_seed", [0, 1], ids=["right drafts", "wrong drafts"])
 def test_speculative_decoding(fast_backend, install, family, draft_seed):
     expected = stock_alone(family, 30, 24)

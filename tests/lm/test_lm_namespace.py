@@ -29,7 +29,9 @@ def with_bit_changed(array, bit):
     return mx.array(data).view(array.dtype).reshape(array.shape)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3n", "gpt_oss", "lfm2", "falcon_h1"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3n", "gpt_oss", "lfm2", "falcon_h1", "deepseek_v32"]
+)
 def test_installing_changes_nothing(install, family):
     """In 16 bits, Gemma 3n converts some of its weights in its first pass."""
     model, twin = make_model(family), make_model(family)

@@ -16,7 +16,15 @@ from mlx_paged.lm import _prefixes
 @pytest.mark.filterwarnings("ignore:.*No layer can be paged")
 @pytest.mark.parametrize(
     ("family", "partial"),
-    [("llama", 25), ("gemma3_text", 25), ("lfm2", 0), ("falcon_h1", 0), ("deepseek_v3", 25)],
+    [
+        ("llama", 25),
+        ("gemma3_text", 25),
+        ("lfm2", 0),
+        ("falcon_h1", 0),
+        ("plamo", 25),
+        ("deepseek_v32", 25),
+        ("minimax_m3_vl", 25),
+    ],
 )
 def test_a_cache_goes_on_after_a_restart(install, tmp_path, family, partial):
     prompt, expected = make_prompt(37), stock_alone(family, 37)

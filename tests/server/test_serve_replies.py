@@ -19,9 +19,9 @@ def converse(client, stream):
     return replies
 
 
-# Plain, with a window, with a recurrent state, and with no paged layer.
+# Plain, with a window, with a recurrent state, latent and sparse, and with no paged layer.
 @pytest.mark.filterwarnings("ignore:.*No layer can be paged")
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2", "deepseek_v32", "plamo"])
 def test_chats(saved, serve, hold, family):
     with stock_server("--model", saved(family)) as stock:
         expected = converse(stock, stream=False)

@@ -23,7 +23,7 @@ class _Unsaveable:
 class PagedCache:
     """Stands for `KVCache`, `RotatingKVCache` and their batched forms."""
 
-    _step: Step
+    step: Step  # the latest
 
     def __init__(self, rows: Rows, layer: int) -> None:
         self.rows, self.layer = rows, layer
@@ -46,16 +46,7 @@ class PagedCache:
         return CausalMask(window_size or self.spec.window)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[CachedKeys, CachedValues]:
-        rows = self.rows
-        batch, _, width, _ = keys.shape
-        # Before the sequences grow, so that a refusal leaves the cache usable.
-        k = self._as_stored("keys", keys, self._key_size)
-        v = self._as_stored("values", values, self._value_size)
-        self._step = step = rows.change(self.layer, "a forward pass", rows.append, batch, width)
-        if step.is_decode:
-            step.batch.write_decode(self.layer, k, v)
-        else:
-            step.batch.write(self.layer, step.pack(k), step.pack(v))
+        self.store(keys, values)
         return CachedKeys(self, keys), CachedValues(self, values)
 
     def keys_and_values(self) -> tuple[CachedKeys, CachedValues]:
@@ -67,31 +58,61 @@ class PagedCache:
         )
         return CachedKeys(self, keys), CachedValues(self, values)
 
-    def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
+    # What adapters and our attention function call.
+
+    def store(self, keys: mx.array, values: mx.array | None = None) -> None:
+        """Begins the layer's step. A latent layer has no `values`."""
+        rows, layer = self.rows, self.layer
+        batch, _, width, _ = keys.shape
+        # Before the sequences grow, so that a refusal leaves the cache usable.
+        if self.spec.latent and values is not None:
+            rows.installation.expect_installed()
+            raise ValueError(
+                "[mlx_paged.lm] The layer is latent, and only its attention module as it was at "
+                "install can update this cache. Uninstall, and install again."
+            )
+        k = self._as_stored("keys", keys, self._key_size)
+        v = None if values is None else self._as_stored("values", values, self._value_size)
+        self.step = step = rows.change(layer, "a forward pass", rows.append, batch, width)
+        if step.is_decode:
+            step.batch.write_decode(layer, k, v)
+        else:
+            step.batch.write(layer, step.pack(k), None if v is None else step.pack(v))
+
+    def attend(
+        self, queries: mx.array, scale: float, mask: Any, sinks: Any = None, **options: Any
+    ) -> mx.array:
+        """`options` are those of `BatchStep.attend`, with a row for each real token."""
         if (dtype := queries.dtype) != self.spec.dtype:
-            return self.attend(queries.astype(self.spec.dtype), scale, mask, sinks).astype(dtype)
-        step = self._step
+            queries = queries.astype(self.spec.dtype)
+            return self.attend(queries, scale, mask, sinks, **options).astype(dtype)
         if type(mask) is CausalMask:
             window, mask = mask.window, None
-        elif isinstance(mask, mx.array):
+        elif isinstance(mask, mx.array) and not options:
             window = None
         else:
+            allowed = f", to go with {', '.join(options)}" if options else " or an array"
             raise ValueError(
-                f"[mlx_paged.lm] The mask must be the cache's own or an array, but is {mask!r}."
+                f"[mlx_paged.lm] The mask must be the cache's own{allowed}, but is {mask!r}."
             )
-        batch, layer, sequences = step.batch, self.layer, self.rows.sequences
-        if mask is not None or _dense.is_faster(
-            sequences, self.spec, step, queries, window, sinks is not None
+        step, layer, sequences = self.step, self.layer, self.rows.sequences
+        batch = step.batch
+        if mask is not None or (
+            not options
+            and _dense.is_faster(sequences, self.spec, step, queries, window, sinks is not None)
         ):
             if batch.evicts(layer):
                 refuse_positional("mlx_paged.lm", layer, window=window, mask=mask)
                 noted = batch.note_queries(layer, step.pack(queries), scale=scale, sinks=sinks)
                 queries = mx.depends(queries, noted)
             return _dense.attend(sequences, layer, step, queries, mask, scale=scale, sinks=sinks)
-        if step.is_decode:
-            return batch.attend_decode(layer, queries, scale=scale, sinks=sinks, window=window)
-        packed = step.pack(queries)
-        return step.unpack(batch.attend(layer, packed, scale=scale, sinks=sinks, window=window))
+        options.update(scale=scale, sinks=sinks, window=window)
+        if step.is_decode and "key_indices" not in options:
+            return batch.attend_decode(layer, queries, **options)
+        return step.unpack(batch.attend(layer, step.pack(queries), **options))
+
+    def pending_writes(self) -> list[mx.array]:
+        return self.rows.installation.manager.pending_writes(self.layer)
 
     def held_tokens(self) -> int:
         return max(map(len, self.rows.sequences), default=0)
@@ -101,7 +122,7 @@ class PagedCache:
     @property
     def state(self) -> tuple[object, ...]:
         """mlx-lm evaluates this after each chunk of a prompt, so it gathers nothing."""
-        return *self.rows.installation.manager.pending_writes(self.layer), _Unsaveable()
+        return *self.pending_writes(), _Unsaveable()
 
     @property
     def nbytes(self) -> int:

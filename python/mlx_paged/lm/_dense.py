@@ -19,7 +19,7 @@ def is_faster(
     has_sinks: bool,
 ) -> bool:
     """Whether every row's chunk repays its copy, and needs no array of queries by keys."""
-    if step.width == 1 or (fewest := tuning.gather_from()) == dense.NEVER:
+    if step.width == 1 or spec.latent or (fewest := tuning.gather_from()) == dense.NEVER:
         return False
 
     def suits(length: int, count: int) -> bool:

@@ -50,11 +50,12 @@ def to_stock(cache: PagedCache) -> Any:
     result = stock.KVCache() if window is None else stock.RotatingKVCache(window)
     if size := cache.size():
         # A window's oldest token may be gone. No later token sees it, but mlx-lm wants its slot.
+        layout = cache.rows.installation.layouts[cache.layer]
         result.keys, result.values = (
             mx.pad(rows[-size:], [(max(size - len(rows), 0), 0), (0, 0), (0, 0)]).swapaxes(0, 1)[
                 None
             ]
-            for rows in sequence.read(cache.layer)
+            for rows in layout.to_stock(*sequence.read(cache.layer))
         )
         result.offset = len(sequence)
         if window is not None:
@@ -77,9 +78,12 @@ def from_stock(
         raise ValueError(f"its layers have different lengths, {sorted(lengths)}")
 
     if length := max(lengths, default=0):
-        sequence = installation.manager.restore(
-            length, [_contents(found[number]) for number in layers]
-        )
+        manager = installation.manager
+        contents = [
+            installation.layouts[layer].to_pool(manager.layers[layer], *_contents(found[number]))
+            for number, layer in layers.items()
+        ]
+        sequence = manager.restore(length, contents)
     else:
         sequence = installation.manager.new_sequence()
     rows = Rows(installation, [sequence], is_batch=False)

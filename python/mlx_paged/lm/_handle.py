@@ -72,7 +72,7 @@ def install(
     blank = _hooks.stock.make_prompt_cache(model)
     _hooks.attach(model)
     try:
-        found = survey(model, blank)
+        found = survey(model, blank, evicts=eviction is not None)
         options["states"] = found.states
         manager = _sharding.make_manager(model, list(found.specs.values()), options)
         handle = Handle(model, blank, found, manager)
@@ -102,7 +102,7 @@ class Handle:
         self._layers = {leaf: layer for layer, leaf in enumerate(found.specs)}
         self._owners = [index for index, cache in enumerate(blank) for _ in leaves([cache])]
         fingerprint = functools.partial(_fingerprint, self._model)
-        self._installation = Installation(manager, bool(found.reasons), fingerprint)
+        self._installation = Installation(manager, found.layouts, bool(found.reasons), fingerprint)
 
         def make_cache() -> list[Any]:
             return self._adopt(copy.deepcopy(blank))

@@ -15,6 +15,7 @@ from mlx_lm.models import base, cache
 
 from .._kv.states import compact_copy
 from . import _files
+from ._adapters import table
 from ._cache import PagedCache, paged_leaves
 from ._stand_ins import CachedKeys, CachedValues
 from ._trees import leaves
@@ -115,11 +116,13 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 def attach(model: Any) -> None:
     _rebind(model, vars(stock), _REPLACEMENTS)
     BatchGenerator.insert_segments, cache.ArraysCache.extract = _insert, _extract
+    table.attach(model)
 
 
 def detach(model: Any) -> None:
     _rebind(model, _REPLACEMENTS, vars(stock))
     BatchGenerator.insert_segments, cache.ArraysCache.extract = _stock_insert, _stock_extract
+    table.detach()
 
 
 def _rebind(model: Any, old: dict[str, Any], new: dict[str, Any]) -> None:

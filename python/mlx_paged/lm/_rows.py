@@ -14,6 +14,7 @@ import numpy as np
 from .._kv.batch import BatchStep
 from .._kv.manager import BlockManager
 from .._kv.sequence import PagedSequence
+from ._layouts import Layout
 
 Result = TypeVar("Result")
 
@@ -23,9 +24,17 @@ class Installation:
     """What all caches of an installed model have in common."""
 
     manager: BlockManager
+    layouts: Sequence[Layout]  # of the manager's layers
     has_stock_layers: bool
     fingerprint: Callable[[], str]
     is_installed: bool = True
+
+    def expect_installed(self) -> None:
+        if not self.is_installed:
+            raise RuntimeError(
+                "[mlx_paged.lm] This cache is from before uninstall. Make a new one, or save it "
+                "with save_prompt_cache and load it again."
+            )
 
 
 class Step:
@@ -124,11 +133,7 @@ class Rows:
             )
 
     def append(self, batch: int, width: int) -> Step:
-        if not self.installation.is_installed:
-            raise RuntimeError(
-                "[mlx_paged.lm] This cache is from before uninstall. Make a new one, or save it "
-                "with save_prompt_cache and load it again."
-            )
+        self.installation.expect_installed()
         sequences = self.sequences
         if batch != len(sequences):
             if self.is_batch or any(map(len, sequences)):

@@ -15,6 +15,11 @@ def leaves(caches: Sequence[Any]) -> Iterator[Any]:
             yield cache
 
 
+def first_leaf(cache: Any) -> Any:
+    """Of one layer's cache."""
+    return cache[0] if isinstance(cache, CacheList) else cache
+
+
 def map_leaves(caches: Sequence[Any], change: Callable[[int, Any], Any]) -> list[Any]:
     """`change` takes each leaf's number, in the order of `leaves`, and the leaf."""
     return _map(caches, change, count())
