@@ -43,7 +43,7 @@ def share_of(problem, stripes, rank, block_size=16):
     return dataclasses.replace(
         problem,
         k_cache=deal(problem.k_cache),
-        v_cache=deal(problem.v_cache),
+        v_cache=None if problem.v_cache is None else deal(problem.v_cache),
         block_tables=mx.array(tables) if block_size else None,
         options={**problem.options, **scales},
     )

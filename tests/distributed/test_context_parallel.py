@@ -106,6 +106,11 @@ def test_beams(fast_backend, spread, queries, stripes, options):
     problem.compare(*spread(problem, stripes))
 
 
+def test_a_latent_cache(fast_backend, spread):
+    problem = windowed(LENGTHS, QUERIES, value_dim=40, latent=True, window=21)
+    problem.compare(*spread(problem, (16, 16)))
+
+
 def test_blocks_behind_the_window_need_not_exist(fast_backend, spread):
     # The windows begin at 96 and 32, so whole blocks before them are wild and poisoned.
     problem = random_problem([140, 57], [20, 1], window=25)
