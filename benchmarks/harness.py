@@ -40,6 +40,7 @@ __all__ = [
     "name_of",
     "print_device",
     "row",
+    "time_and_peak",
     "time_call",
     "time_layer",
     "with_peak_bytes",
@@ -57,6 +58,12 @@ def with_peak_bytes(work: Callable[[], Result]) -> tuple[Result, int]:
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     return work(), max(mx.get_peak_memory() - before, 0)
+
+
+def time_and_peak(way: Callable[[], mx.array], calls: int) -> tuple[float, int]:
+    """Seconds per call, and the peak bytes of one beyond its inputs."""
+    _, peak = with_peak_bytes(lambda: mx.eval(way()))
+    return time_call(lambda _: mx.eval(way()), calls), peak
 
 
 def print_device() -> None:

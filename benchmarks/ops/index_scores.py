@@ -15,8 +15,7 @@ from ..harness import (
     name_of,
     print_device,
     row,
-    time_call,
-    with_peak_bytes,
+    time_and_peak,
 )
 
 HEADS, HEAD_DIM = 64, 128
@@ -45,8 +44,7 @@ def compare(sequences: int, tokens: int, queries: int) -> None:
     mx.eval(paged, dense)
     ways = [lambda: mp.paged_index_scores(*paged, **load.options), lambda: from_operations(*dense)]
     expect_close(to_numpy(ways[0]()[-1]), to_numpy(ways[1]()[-1, -1]))
-    peaks = [with_peak_bytes(lambda way=way: mx.eval(way()))[1] for way in ways]
-    ours, theirs = (time_call(lambda _, way=way: mx.eval(way()), CALLS) for way in ways)
+    (ours, theirs), peaks = zip(*(time_and_peak(way, CALLS) for way in ways), strict=True)
     name = f"{name_of(sequences, tokens)}, {queries} queries"
     row(name, duration(ours), f"{theirs / ours:.1f}", *(f"{peak / MB:.1f} MB" for peak in peaks))
 

@@ -1,6 +1,7 @@
 """Attention mass per key, against the same sum from MLX's operations."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
@@ -19,8 +20,7 @@ from ..harness import (
     header,
     print_device,
     row,
-    time_call,
-    with_peak_bytes,
+    time_and_peak,
 )
 
 TOKENS = 4096 if ON_GPU else 512
@@ -41,12 +41,6 @@ def from_operations(q: mx.array, k: mx.array, lse: mx.array) -> mx.array:
     return mx.exp(scores - lse[..., None]).sum(axis=2, keepdims=True)
 
 
-def measure(function: Sum, *arrays: mx.array) -> tuple[float, int]:
-    """Seconds per call, and the peak bytes of one beyond its inputs."""
-    _, peak = with_peak_bytes(lambda: mx.eval(function(*arrays)))
-    return time_call(lambda _: mx.eval(function(*arrays)), CALLS), peak
-
-
 def main() -> None:
     print_device()
     dtype = mx.bfloat16 if ON_GPU else mx.float32
@@ -61,7 +55,9 @@ def main() -> None:
     expected = to_numpy(from_operations(q, k, lse))
     for function in ways.values():
         expect_close(to_numpy(function(q, k, lse)), expected)
-    found = {name: measure(function, q, k, lse) for name, function in ways.items()}
+    found = {
+        name: time_and_peak(partial(function, q, k, lse), CALLS) for name, function in ways.items()
+    }
     ours, _ = found["calc_reduced_attn_scores"]
     header(f"{TOKENS} queries by {TOKENS} keys", "Time", "Our speed over it", "Peak memory")
     for name, (seconds, peak) in found.items():

@@ -43,7 +43,7 @@ def compare_lse(actual: mx.array, expected: Floats) -> None:
 
 def compare_index_scores(actual: mx.array, expected: Floats) -> None:
     """The same positions must be hidden, and the others within float32's tolerance."""
-    is_hidden = np.isneginf(expected)
+    is_hidden: Any = np.isneginf(expected)
     np.testing.assert_array_equal(np.isneginf(to_numpy(actual)), is_hidden)
     compare(mx.where(mx.array(is_hidden), 0, actual), np.where(is_hidden, 0, expected))
 
@@ -76,9 +76,9 @@ class Problem:
         return reference.masses(q, k_cache, tables, lengths, to_numpy(lse), **options)
 
     def expected_index_scores(self, weights: mx.array) -> Floats:
-        (q, k_cache, _, *batch), options = self._in_float64()
+        (q, k_cache, _, tables, lengths), options = self._in_float64()
         offsets = options.get("cu_seqlens_q")
-        return reference.index_scores(q, to_numpy(weights), k_cache, *batch, cu_seqlens_q=offsets)
+        return reference.index_scores(q, to_numpy(weights), k_cache, tables, lengths, offsets)
 
     def _in_float64(self) -> tuple[list[Any], dict[str, Any]]:
         def convert(value: Any) -> Any:
@@ -88,7 +88,7 @@ class Problem:
         q, k_cache, v_cache, *batch = map(convert, self.arrays)
         if stored := options.pop("kv_cache_dtype", None):
 
-            def decoded(cache: Any, scale: str) -> Floats:
+            def decoded(cache: Any, scale: str) -> Any:
                 return reference.decode_bytes(cache, stored) * np.expand_dims(
                     options.pop(scale), -1
                 )
@@ -174,7 +174,7 @@ def random_problem(
 
 
 def _random_mask(rng: np.random.Generator, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    is_seen = rng.random(shape) < 0.6
+    is_seen: Any = rng.random(shape) < 0.6
     if dtype == mx.bool_:
         return mx.array(is_seen)
     return mx.array(np.where(is_seen, rng.standard_normal(shape), -np.inf)).astype(dtype)

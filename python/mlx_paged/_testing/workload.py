@@ -87,7 +87,7 @@ class Workload:
         def layer(q: mx.array, call: int) -> mx.array:
             copy = call % len(self.caches)
             k, v = self.caches[copy]
-            given = keywords[copy] | selections[call % len(selections)]
+            given: dict[str, Any] = keywords[copy] | selections[call % len(selections)]
             out: mx.array = attention.paged_attention(
                 _as_queries(q, k.shape[-1]) if self.is_latent else q,
                 k,
