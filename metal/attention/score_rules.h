@@ -64,9 +64,8 @@ struct ScoreRules {
   METAL_FUNC float masked(
       const constant AttentionParams& params, float score, int key) const thread {
     // The mask may end with the sequence, and reading some other column needs no branch.
-    const float bias = mask.bias(params, max(key_span > 0 ? key : min(key, keys.end - 1), 0));
-    const bool visible = allows(params, key) && (mask_type == kNoMask || bias != -INFINITY);
-    return !visible ? -INFINITY : (is_mask_additive() ? score + bias : score);
+    const float result = mask.applied(score, max(key_span > 0 ? key : min(key, keys.end - 1), 0));
+    return allows(params, key) ? result : -INFINITY;
   }
 
   METAL_FUNC bool sees_all(Range range) const thread {
@@ -95,7 +94,7 @@ METAL_FUNC ScoreRules score_rules(
   rules.tree_row = arrays.tree_mask +
                    (use_tree_mask ? (sequence.first_query + query) * params.tree_row_stride : 0);
   rules.first_query_key = query_position(sequence, 0);
-  rules.mask = MaskRow{arrays.mask, mask_row_offset(params, sequence.first_query + query, head)};
+  rules.mask = mask_row(params, arrays.mask, sequence.first_query + query, head);
   return rules;
 }
 

@@ -34,7 +34,7 @@ def test_values_as_wide_as_the_keys():
     check(random_problem([40, 9], latent=True))
 
 
-def test_a_gpu_reads_each_token_once(backend, launches):
+def test_the_kernel_reads_each_token_once(backend, launches):
     check(random_problem([50], heads=2, **SMALL))
     assert [x.size("lt") for x in attention_launches(launches)] == [1] * (backend != "cpu")
 

@@ -18,7 +18,7 @@ namespace {
 constexpr int kMaxSlots = 31;
 constexpr int kOldestArchitecture = 80; // the first with bfloat16 tensor cores
 // More would not stay in L2, and small calls would keep it alive for as long as the stream is busy.
-constexpr size_t kMostSharedBytes = 32 << 20;
+constexpr size_t kMostSharedBytes = 64 << 20;
 
 void check(CUresult result) {
   if (result != CUDA_SUCCESS) {

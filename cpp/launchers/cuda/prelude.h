@@ -19,8 +19,8 @@
 #define MSL_BIND(name, slot)                                \
   alignas(8) char name##_bits[8];                           \
   if constexpr (SLOTS_BY_VALUE >> slot & 1) {               \
-    const void* bits = name;                                \
-    memcpy(name##_bits, &bits, 8);                          \
+    const void* name##_word = name;                         \
+    memcpy(name##_bits, &name##_word, 8);                   \
     name = reinterpret_cast<decltype(&*name)>(name##_bits); \
   }
 

@@ -142,7 +142,12 @@ struct StagedAccumulator {
     if (task.is_masked(step, KEYS) || (may_hide_any_key() && mask_type != kBitMask)) {
       Work whole = task;
       whole.unpark(parked);
-      mask(params, whole, scores, step);
+      if (may_hide_any_key() && key_span == 0 && mask_type != kBitMask &&
+          params.mask.key_stride == 1 && !task.is_masked(step, KEYS)) {
+        apply_contiguous_mask(params, whole, scores, step);
+      } else {
+        mask(params, whole, scores, step);
+      }
     }
 
     float2 value_scales[kKeyTiles];
@@ -303,6 +308,24 @@ struct StagedAccumulator {
         scores.at[t][i / 2][i % 2] = mask_type != kBitMask
                                          ? own.masked(params, score, key)
                                          : (own.allows(params, key) ? score : -INFINITY);
+      }
+    }
+  }
+
+  // For a step in which no other rule hides a key.
+  METAL_FUNC void apply_contiguous_mask(
+      const constant AttentionParams& params,
+      const thread Work& task,
+      thread Scores& scores,
+      int step) const thread {
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
+      const MaskRow own =
+          task.rules(params, row(task, t)).mask.contiguous_from(step + 2 * lane.pair);
+      UNROLL
+      for (int i = 0; i < 2 * kKeyTiles; ++i) {
+        scores.at[t][i / 2][i % 2] =
+            own.applied(scores.at[t][i / 2][i % 2], i / 2 * kTileSize + i % 2);
       }
     }
   }
