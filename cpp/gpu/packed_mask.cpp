@@ -44,8 +44,11 @@ mx::array pack_mask(
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel("attention/pack_mask.h", "pack_mask", threads, {});
   });
-  const int words = (rows.end_query - rows.first_query) * shape.heads * shape.words;
-  queue.launch(kernel, rows, Buffers().read(mask).write(bits), ceil_div(words, kernel.threads));
+  const int simdgroups =
+      (rows.end_query - rows.first_query) * shape.heads * ceil_div(shape.words, kSimdSize);
+  queue.launch(
+      kernel, rows, Buffers().read(mask).write(bits),
+      ceil_div(simdgroups, kernel.threads / kSimdSize));
   return bits;
 }
 

@@ -13,10 +13,8 @@ namespace {
 constexpr int kMaxSplits = 256;
 // Up to this many units of keys, the reduce would take longer than splitting saves.
 constexpr int kUnsplitUnits = 4;
-// The smallest of the last parts, as a fraction of an even one. Scratch and merging grow with a
-// tile's rows, so tiles of many rows are cut less finely.
+// The smallest of the last parts, as a fraction of an even one.
 constexpr float kMinTailFraction = 1.0f / 8;
-constexpr float kMinTailFractionOfManyRows = 1.0f / 2;
 // A thread plans its sequences one by one, so more threads plan a large batch sooner.
 constexpr int kPlannerThreads = 256;
 // Requested splits are clamped to this much scratch.
@@ -98,10 +96,7 @@ PassLayout lay_out_pass(
       max_splits = parts_by_waves(num_tiles, longest, items_at_once, max_splits);
     } else {
       work.items_at_once = float(items_at_once);
-      work.min_tail_fraction = batch.num_sequences == 1 ? 1
-                               : work.scratch_rows <= kMostStreamedRows
-                                   ? kMinTailFraction
-                                   : kMinTailFractionOfManyRows;
+      work.min_tail_fraction = batch.num_sequences == 1 ? 1 : kMinTailFraction;
       // Even parts number at most `items_at_once`. A later part is 1 / items_at_once of the work
       // that is left, so that work shrinks exponentially, and reaches the fraction f of the batch
       // after items_at_once * ln(1 / f) more parts.

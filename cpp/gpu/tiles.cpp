@@ -16,6 +16,10 @@ constexpr int kFewestStagedRowTiles = 2;
 constexpr int kMostStagedRowTiles = 4;
 // The exchange of partial scores would cost a narrower slice as much as its products.
 constexpr int kNarrowestSlice = 64;
+// A step is longer than this only while its keys take few bytes. Beyond that, the memory is better
+// spent on another threadgroup for the core.
+constexpr int kUsualStepKeys = 32;
+constexpr int kMostLongStepBytes = 12 << 10;
 
 // A lane holds a quarter of a row's dims.
 int query_registers(HeadShape head) {
@@ -88,7 +92,9 @@ bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
       const int bytes =
           staged_tile_bytes(keys, buffers, key_pitch, value_pitch) +
           staged_extra_bytes(keys, buffers, tiles.slices, tiles.simdgroups, tiles.row_tiles);
-      if (bytes <= limits.threadgroup_bytes &&
+      const bool is_too_long =
+          keys > kUsualStepKeys && keys * head.key_dims * head.item_size > kMostLongStepBytes;
+      if (bytes <= limits.threadgroup_bytes && !is_too_long &&
           (registers <= limits.staged_registers_with_scores || keys == kBlockSide)) {
         tiles.staged_keys = keys;
         tiles.buffers = buffers;
@@ -96,7 +102,8 @@ bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
         tiles.has_spare_registers = held <= limits.light_registers;
         // The rest hold a block of K or V, addresses and the rows' states.
         tiles.resident = std::min(
-            resident_threadgroups(limits, registers + 64, tiles.simdgroups),
+            resident_threadgroups(
+                limits, registers + (head.has_scales ? 64 : 56), tiles.simdgroups),
             limits.core_bytes / bytes);
         return true;
       }

@@ -31,7 +31,7 @@ struct MaskRow {
     }
     if (mask_type == kBitMask) {
       const uint word = at<uint>(position / kKeysPerWord);
-      return (word >> (position % kKeysPerWord) & 1u) != 0 ? 0.0f : -INFINITY;
+      return (word >> mask_bit(position % kKeysPerWord) & 1u) != 0 ? 0.0f : -INFINITY;
     }
     if (mask_type == kBoolMask) {
       return at<uchar>(position) != 0 ? 0.0f : -INFINITY;

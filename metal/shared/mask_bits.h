@@ -6,6 +6,12 @@
 
 enum { kKeysPerWord = 32 };
 
+// The bit of a word's key, and also the key of a bit. Byte p has the keys that a lane holds if it
+// has pair p of each 8 columns, so that lane needs no shift.
+constexpr int mask_bit(int key) {
+  return key % 8 / 2 * 8 + key / 8 * 2 + key % 2;
+}
+
 // The words that hold a step of so many keys.
 constexpr int mask_words(int keys) {
   return (keys + kKeysPerWord - 1) / kKeysPerWord;

@@ -17,7 +17,8 @@ namespace {
 
 constexpr int kMaxSlots = 31;
 constexpr int kOldestArchitecture = 80; // the first with bfloat16 tensor cores
-// More would not stay in L2, and small calls would keep it alive for as long as the stream is busy.
+// Small calls keep it alive for as long as the stream is busy. A call fills about half of its
+// scratch, and more than half of this would not stay in L2.
 constexpr size_t kMostSharedBytes = 64 << 20;
 
 void check(CUresult result) {

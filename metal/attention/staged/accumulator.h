@@ -85,11 +85,11 @@ struct StagedAccumulator {
     }
   }
 
-  // Whether a packed mask shows any key of the step to any of the simdgroup's rows.
-  METAL_FUNC bool sees_any(
-      const thread Work& task, const threadgroup Words& words, int stage, int step) const thread {
-    return mask_type != kBitMask ||
-           simd_any(words.template has_any_but<kRowTiles>(0u, stage, row(task, 0), step));
+  // Whether a packed mask shows all the step's keys to all the simdgroup's rows, or hides them all.
+  static METAL_FUNC bool is_uniform(
+      bool is_seen, const thread Work& task, const threadgroup Words& words, int stage, int step) {
+    const int row = first_row(task) + (task.lane_index & (kRowTiles * kTileSize - 1));
+    return !simd_any(!words.is_uniform(is_seen, stage, row, step));
   }
 
   // q . k without its scale, over the simdgroup's dims.
@@ -136,7 +136,7 @@ struct StagedAccumulator {
         }
       }
     }
-    if (mask_type == kBitMask) {
+    if (mask_type == kBitMask && !is_uniform(true, task, words, stage, step)) {
       hide_by_bits(task, words, stage, scores, step);
     }
     if (task.is_masked(step, KEYS) || (may_hide_any_key() && mask_type != kBitMask)) {
@@ -336,18 +336,13 @@ struct StagedAccumulator {
       int stage,
       thread Scores& scores,
       int step) const thread {
-    if (simd_any(
-            words.template has_any_but<kRowTiles>(Words::all_bits(), stage, row(task, 0), step))) {
+    UNROLL
+    for (int t = 0; t < kRowTiles; ++t) {
       UNROLL
-      for (int t = 0; t < kRowTiles; ++t) {
-        UNROLL
-        for (int i = 0; i < 2 * kKeyTiles; ++i) {
-          const int key = i / 2 * kTileSize + i % 2;
-          const int bit = key % kKeysPerWord;
-          const uint bits = words.bits(stage, row(task, t), step, key - bit) >> (2 * lane.pair);
-          const float score = scores.at[t][i / 2][i % 2];
-          scores.at[t][i / 2][i % 2] = (bits & (1u << bit)) != 0 ? score : -INFINITY;
-        }
+      for (int i = 0; i < 2 * kKeyTiles; ++i) {
+        const uint bits = words.own_bits(stage, row(task, t), i / 8, step, lane.pair);
+        const float score = scores.at[t][i / 2][i % 2];
+        scores.at[t][i / 2][i % 2] = (bits & (1u << (i % 8))) != 0 ? score : -INFINITY;
       }
     }
   }

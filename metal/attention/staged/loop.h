@@ -37,19 +37,16 @@ struct StagedLoop {
 
   // An array may hide a key in any step, and to make every step's values finite would slow a
   // prompt. So the keys are taken as they are, and again with that care only if an output needs it.
+  // As a loop, that would spill on Apple GPUs.
   static METAL_FUNC void run(
       const constant TiledAttentionParams& tiled, thread Work& task, threadgroup Memory& memory) {
     const constant AttentionParams& params = tiled.attention;
     Own own;
-    bool is_careful = false;
-    int findings = 0;
-    NO_UNROLL
-    for (;; is_careful = true) {
-      findings = attend(params, task, memory, own, is_careful);
-      if (!may_hide_any_key() || (findings & kHasNonFiniteOutput) == 0) {
-        break;
-      }
+    int findings = attend(params, task, memory, own, false);
+    const bool is_careful = may_hide_any_key() && (findings & kHasNonFiniteOutput) != 0;
+    if (is_careful) {
       threadgroup_barrier(mem_flags::mem_threadgroup);
+      findings = attend(params, task, memory, own, true);
     }
     if ((findings & kMetNonFinite) != 0) {
       NO_UNROLL
@@ -115,23 +112,24 @@ struct StagedLoop {
         wait_for_copies<(kSteps > 1 ? kSteps - 2 : 0)>();
         finish<true, true>(task, memory, copier, step, stage);
         // After that barrier no simdgroup still reads the last step, so its buffers are free.
-        if (copied_step < end) {
-          start<true, true>(
-              params, task, memory, sources, copier, copied_step,
-              (stage == 0 ? kSteps : stage) - 1);
+        if (!copies_late(task)) {
+          start_ahead(params, task, memory, sources, copier, copied_step, end, stage);
         }
-        close_copy_group();
       } else {
         copy_now<true, (BUFFERS > 1)>(params, task, memory, sources, copier, step);
       }
 
       typename Own::Scores scores = {};
-      const bool has_work = has_rows && own.sees_any(task, memory.mask, stage, step);
+      const bool has_work = has_rows && !(mask_type == kBitMask &&
+                                          Own::is_uniform(false, task, memory.mask, stage, step));
       if (has_work) {
         scores = own.multiply_keys(buffers(memory).keys(stage));
       }
       if (kSlices > 1) {
         memory.scores[task.simdgroup / kSlices].put(scores, own.slice, task.lane_index);
+      }
+      if (kSteps > 1 && copies_late(task)) {
+        start_ahead(params, task, memory, sources, copier, copied_step, end, stage);
       }
       if (BUFFERS == 1) {
         copy_now<false, true>(
@@ -183,6 +181,29 @@ struct StagedLoop {
       const device uint* words = reinterpret_cast<const device uint*>(task.rule_arrays.mask);
       memory.mask.start(words + copier.mask_row, copier.place.thread_index, step, stage);
     }
+  }
+
+  // Into the buffers of the step before the one in `stage`.
+  static METAL_FUNC void start_ahead(
+      const constant AttentionParams& params,
+      const thread Work& task,
+      threadgroup Memory& memory,
+      const thread Sources& sources,
+      Copier copier,
+      int step,
+      int end,
+      int stage) {
+    if (step < end) {
+      start<true, true>(
+          params, task, memory, sources, copier, step, (stage == 0 ? kSteps : stage) - 1);
+    }
+    close_copy_group();
+  }
+
+  // Eight simdgroups have a core to themselves, and nothing multiplies while all of them work out
+  // addresses. So half of them do that after their first product. Slices must keep in step.
+  static METAL_FUNC bool copies_late(const thread Work& task) {
+    return Sizes::kSimdgroups == 8 && kSlices == 1 && task.simdgroup >= Sizes::kSimdgroups / 2;
   }
 
   // Makes copies that have arrived ready for all threads.

@@ -22,27 +22,24 @@ struct MaskWords {
     }
   }
 
-  // The bits of a row's keys from `step + first` on. `first` is a multiple of a word's keys.
-  METAL_FUNC uint bits(int stage, int row, int step, int first) const threadgroup {
-    const uint word = at[stage][row][first / kKeysPerWord];
-    return KEYS < kKeysPerWord ? word >> (step % kKeysPerWord) & all_bits() : word;
-  }
-
-  static METAL_FUNC uint all_bits() {
-    return ~0u >> (KEYS < kKeysPerWord ? kKeysPerWord - KEYS : 0);
-  }
-
-  // Of ROW_TILES rows that lie a tile apart.
-  template <int ROW_TILES>
-  METAL_FUNC bool has_any_but(uint pattern, int stage, int first_row, int step) const threadgroup {
+  // Whether the step's keys are all seen, or all hidden.
+  METAL_FUNC bool is_uniform(bool is_seen, int stage, int row, int step) const threadgroup {
+    const uint of_step = KEYS < kKeysPerWord ? 0x0f0f0f0fu << first_bit(step) : ~0u;
     uint differences = 0;
     UNROLL
-    for (int t = 0; t < ROW_TILES; ++t) {
-      UNROLL
-      for (int first = 0; first < KEYS; first += kKeysPerWord) {
-        differences |= bits(stage, first_row + t * kTileSize, step, first) ^ pattern;
-      }
+    for (int i = 0; i < kWords; ++i) {
+      differences |= is_seen ? ~at[stage][row][i] : at[stage][row][i];
     }
-    return differences != 0;
+    return (differences & of_step) == 0;
   }
+
+  // Bit i is for key i of those that a lane with that pair holds, in one word of the step.
+  METAL_FUNC uint own_bits(int stage, int row, int word, int step, int pair) const threadgroup {
+    const threadgroup uchar* bytes = reinterpret_cast<const threadgroup uchar*>(at[stage][row]);
+    return uint(bytes[4 * word + pair]) >> first_bit(step);
+  }
+
+ private:
+  // A step of 16 keys has half of each byte.
+  static METAL_FUNC int first_bit(int step) { return KEYS < kKeysPerWord ? (step & KEYS) / 4 : 0; }
 };
