@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 
 import mlx_lm
 import pytest
@@ -36,6 +37,14 @@ def alone(saved):
         ).split()
 
     return alone
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Servers collect garbage often, and would walk through all that the suite has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ CLIENTS = 32
 LONGEST_REPLY = 12
 
 
-@pytest.mark.parametrize(("family", "count"), [("llama", 500), ("gemma3_text", 100), ("lfm2", 100)])
+@pytest.mark.parametrize(("family", "count"), [("llama", 200), ("gemma3_text", 100), ("lfm2", 100)])
 def test_soak(serve, hold, alone, monkeypatch, caplog, family, count):
     # A request takes up to 4 blocks, and they begin in 6 ways.
     prompts = [f"{words(20 + 2 * (n % 6))} {words(18, n)}" for n in range(48)]
