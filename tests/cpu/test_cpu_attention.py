@@ -36,6 +36,21 @@ def test_many_rows_of_bfloat16(kernels, cache_format):
     make_batch([65, 130, 77, 141], [13, 16, 45, 101], window=70, **shape).check(kernels)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dims": (576, 512), "dtype": "bfloat16", "cache_format": "int8"},
+        {"dims": (96, 64), "dtype": "bfloat16"},
+        {"dims": (96, 64), "dtype": "float16", "layouts": ("packed", "packed")},
+        {"dims": (40, 24), "cache_format": "fp8", "window": 50},
+        {"dims": (64, 8), "layouts": ("transposed", "transposed")},
+    ],
+    ids=str,
+)
+def test_latent_values_are_the_first_dims_of_the_keys(kernels, options):
+    make_batch([150, 65, 131], [1, 5, 70], group=1, latent=True, **options).check(kernels)
+
+
 @both_products
 @pytest.mark.parametrize("size", [2.0**62, 2.0**-63])
 def test_scale_keeps_bfloat16_products_in_range(kernels, queries, size):

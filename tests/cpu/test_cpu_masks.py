@@ -29,12 +29,13 @@ def test_tiles_and_rows_that_are_wholly_hidden_or_seen(kernels):
     make_batch([300, 290, 280], [1, 1, 29], mask=mask).check(kernels)
 
 
+@pytest.mark.parametrize("latent", [False, True])
 @pytest.mark.parametrize("cache_format", ["plain", "int8", "fp8"])
-def test_a_hidden_key_may_hold_anything(kernels, cache_format):
+def test_a_hidden_key_may_hold_anything(kernels, cache_format, latent):
     mask = random_mask(np.random.default_rng(0), (23, 4, 128), "bfloat16")
     mask[..., [3, 70]] = encode(-np.inf, "bfloat16")
     shape = {"dtype": "bfloat16", "cache_format": cache_format, "layouts": ("plain", "transposed")}
-    batch = make_batch([128, 100], [2, 21], mask=mask, causal=False, **shape)
+    batch = make_batch([128, 100], [2, 21], mask=mask, causal=False, latent=latent, **shape)
     expected, _ = batch.reference()
     for sequence in range(2):
         for token, value in [(3, np.nan), (70, np.inf)]:

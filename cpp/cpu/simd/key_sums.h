@@ -71,7 +71,7 @@ class KeySums {
       const Tile<Format>& stored = k.read(kv_head);
       places.advance();
       k.find_lines({kv_head, kv_head + 1});
-      Lookahead ahead = k.look_ahead(kv_head, scores_.count_products(current));
+      Lookahead ahead = k.look_ahead(kv_head, scores_.score_work(current.count()));
       const auto add = [&](auto width, int index) {
         (this->*add_panel)(index, scores_.score<width>(head_, index, current, stored, ahead), sums);
       };

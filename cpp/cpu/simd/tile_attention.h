@@ -61,7 +61,9 @@ class TileAttention {
     TileReader<Format> k(keys_of(params_, arrays_), places, work_.keys);
     TileReader<Format> v(values_of(params_, arrays_), places, work_.values);
     k.request_all(kv_heads_);
-    v.request_all(kv_heads_);
+    if (!params_.is_latent) {
+      v.request_all(kv_heads_);
+    }
     clear(states);
     while (!places.is_done()) {
       begin_chunk();
@@ -138,27 +140,43 @@ class TileAttention {
     }
   }
 
+  // As TileScores::score_work. Here only narrow panels work on all of their padding.
+  int count_value_work(int num_keys) const {
+    const Panel last = scores_.panels[scores_.num_panels - 1];
+    const int rows = scores_.is_narrow ? last.rows.begin + last.width
+                                       : ceil_div(last.rows.end, kBlockRows) * kBlockRows;
+    return rows * ceil_div(num_keys, kMostKeysAtOnce) * kMostKeysAtOnce * output_stride_ / kLanes;
+  }
+
   // Attends to a tile for each head in turn, and moves `places` on.
   template <class Format>
   void attend_tile(TilePlaces& places, TileReader<Format>& k, TileReader<Format>& v) {
     const TileKeys range = places.keys();
-    const int products = scores_.count_products(range);
-    k.find_keys(scores_.order_of_keys());
-    // Only in rows can hidden keys be left out.
-    v.find_keys(scores_.is_narrow && !scores_.may_hide_any(range) ? Order::columns : Order::rows);
+    const int key_work = scores_.score_work(range.count());
+    const int value_work = count_value_work(range.count());
+    const bool is_latent = params_.is_latent;
+    k.find_keys(is_latent ? Order::rows : scores_.order_of_keys());
+    if (!is_latent) {
+      // Only in rows can hidden keys be left out.
+      v.find_keys(scores_.is_narrow && !scores_.may_hide_any(range) ? Order::columns : Order::rows);
+    }
     for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
       const Tile<Format>& keys = k.read(head);
-      const Tile<Format>& values = v.read(head);
+      const Tile<Format>& values = is_latent ? v.borrow(keys) : v.read(head);
       int next_head = head + 1;
       if (next_head == kv_heads_.end) {
         next_head = kv_heads_.begin;
         places.advance();
         k.find_lines(kv_heads_);
-        v.find_lines(kv_heads_);
+        if (!is_latent) {
+          v.find_lines(kv_heads_);
+        }
       }
-      Lookahead next_keys = k.look_ahead(next_head, products);
-      Lookahead next_values = v.look_ahead(next_head, products);
-      const Step<Format> step{head, range, keys, values, next_keys, next_values};
+      // Both products share the prefetching of a latent tile.
+      Lookahead next_keys = k.look_ahead(next_head, key_work + (is_latent ? value_work : 0));
+      Lookahead next_values = is_latent ? next_keys : v.look_ahead(next_head, value_work);
+      const Step<Format> step{head,   range,     keys,
+                              values, next_keys, is_latent ? next_keys : next_values};
       values_are_finite_ = false;
       scores_.is_narrow ? attend_narrow(step) : attend_wide(step);
     }
@@ -213,13 +231,20 @@ class TileAttention {
     return values_are_finite_ = values_are_finite_ || values.is_finite();
   }
 
-  // The last panel is done with the keys, and their buffer may still be cached.
   template <class Operands, class Format>
   const TileBuffer& pack_once(const Tile<Format>& values, int panel) {
-    if (!packed_values_) {
-      packed_values_ =
-          panel + 1 == scores_.num_panels ? &work_.packed_keys.buffer : &work_.packed_values;
-      pack_values<Operands>(values, *packed_values_);
+    if (packed_values_) {
+      return *packed_values_;
+    }
+    TileBuffer& decoded_keys = work_.packed_keys.buffer;
+    if (params_.is_latent && !std::is_same_v<Format, typename Operands::OwnFormat>) {
+      packed_values_ = &values_among_keys<Operands>(
+          decoded_keys, values.count, values.vectors, work_.packed_values);
+    } else {
+      // The last panel is done with the keys, and their buffer may still be cached.
+      TileBuffer& packed = panel + 1 == scores_.num_panels ? decoded_keys : work_.packed_values;
+      pack_values<Operands>(values, packed);
+      packed_values_ = &packed;
     }
     return *packed_values_;
   }
@@ -254,7 +279,7 @@ class TileAttention {
   Workspace& work_;
   const TileScores scores_;
   const int output_stride_;
-  TileBuffer* packed_values_;
+  const TileBuffer* packed_values_;
   bool values_are_finite_; // false until a panel has had to check them
   float weight_factor_;
 };

@@ -125,6 +125,14 @@ class TileReader {
     return tile_;
   }
 
+  // A latent cache's values: the first dims of a tile of keys in rows. Takes the place of all else.
+  const Tile<Format>& borrow(const Tile<Format>& keys) {
+    const int vectors = tile_.vectors;
+    tile_ = keys;
+    tile_.vectors = vectors;
+    return tile_;
+  }
+
   // Comes before `look_ahead`. Touches each span at once, so that the page-table walks overlap.
   [[gnu::noinline]] void find_lines(Range heads) {
     list_lines(cache_, sizeof(Stored), places_, scratch_.lines);
@@ -134,8 +142,8 @@ class TileReader {
     }
   }
 
-  // Paced for that many products of a row with a key.
-  Lookahead look_ahead(int head, int products) const {
+  // Paced for that many multiply-adds of vectors.
+  Lookahead look_ahead(int head, int work) const {
     if (kIsScaled<Format> && cache_.scales) {
       places_.for_each_span([&](int, SlotSpan span) {
         const float* first = cache_.scale_at(span, head);
@@ -143,13 +151,13 @@ class TileReader {
         prefetch<kFirstLevel>(first + int64_t{span.count - 1} * cache_.scale_layout.slot_stride);
       });
     }
-    return {scratch_.lines, origin_of(head), products * tile_.vectors};
+    return {scratch_.lines, origin_of(head), work};
   }
 
   // For a first tile, which has no work before it to set a pace.
   void request_all(Range heads) {
     find_lines(heads);
-    look_ahead(heads.begin, 1).advance(tile_.vectors);
+    look_ahead(heads.begin, 1).advance(1);
   }
 
  private:

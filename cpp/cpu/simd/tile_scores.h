@@ -99,9 +99,10 @@ class TileScores {
     return (kv_head - first_head_) * rows_per_head_ + row;
   }
 
-  // Of a row with a key, padding included.
-  int count_products(Range keys) const {
-    return rows_per_head_ * ceil_div(keys.end - keys.begin, kMostKeysAtOnce) * kMostKeysAtOnce;
+  // Multiply-adds of vectors in the product with a tile of keys, padding included.
+  int score_work(int num_keys) const {
+    return rows_per_head_ * ceil_div(num_keys, kMostKeysAtOnce) * kMostKeysAtOnce * query_stride_ /
+           kLanes;
   }
 
   Order order_of_keys() const { return is_narrow ? Order::chunks : Order::rows; }

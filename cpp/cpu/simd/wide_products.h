@@ -65,6 +65,27 @@ template <class Operands, class Format>
   }
 }
 
+// A latent tile's packed values, from keys that pack_keys has decoded. Pairs must change partners,
+// in `spare`: a key's run along its dims, and a value's across two keys.
+template <class Operands>
+const TileBuffer& values_among_keys(
+    const TileBuffer& keys, int count, int vectors, TileBuffer& spare) {
+  if constexpr (Operands::kPerLane == 1) {
+    return keys;
+  } else {
+    using Stored = typename Operands::OwnFormat::Stored;
+    Tile<typename Operands::OwnFormat> values;
+    values.origin = reinterpret_cast<const Stored*>(&keys);
+    values.count = count;
+    values.vectors = vectors;
+    for (int key = 0; key < count; ++key) {
+      values.offsets[key] = key * sizeof(Row) / sizeof(Stored);
+    }
+    pack_values<Operands>(values, spare);
+    return spare;
+  }
+}
+
 // sums[k % Chains][m][n] += left(k, m) * the nth vector at right(k), for the operands k of `count`
 // numbers. Several chains hide the multiply-add's latency where the sums would be too few.
 template <class Operands, int Chains, int M, int N, class Left, class Right>
