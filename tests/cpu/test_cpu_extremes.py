@@ -48,9 +48,10 @@ def test_huge_values_in_some_parts_with_sinks(
     kernels: Kernels, group: int, dtype: str, huge: slice, size: float
 ) -> None:
     sinks = np.linspace(-3, 12, group, dtype=np.float32)
-    batch = make_batch([9000], dtype=dtype, kv_heads=1, group=group, sinks=sinks)
+    length = 45_000 // (4 + group)  # work for three parts
+    batch = make_batch([length], dtype=dtype, kv_heads=1, group=group, sinks=sinks)
     values = np.abs(decode(batch.v)) * 1e22
-    values[batch.slots(0, np.arange(9000)[huge])] *= size / 1e22
+    values[batch.slots(0, np.arange(length)[huge])] *= size / 1e22
     batch.v = encode(values, dtype)
     batch.check(replace(kernels, threads=5))
 
@@ -60,7 +61,8 @@ def test_huge_values_in_some_parts_with_sinks(
 @pytest.mark.parametrize("cache_format", FORMATS[1:])
 def test_the_largest_scales(kernels: Kernels, group: int, dtype: str, cache_format: str) -> None:
     """A few of the values are themselves beyond float32, but their mean is not."""
-    batch = make_batch([5000], dtype=dtype, cache_format=cache_format, kv_heads=1, group=group)
+    length = 5000 if group == 1 else 2500  # work for at least two parts
+    batch = make_batch([length], dtype=dtype, cache_format=cache_format, kv_heads=1, group=group)
     batch.q[:], batch.v[:] = 0, encode_bytes(np.zeros(1), cache_format)
     batch.v[batch.slots(0, np.arange(20))] = encode_bytes(np.full(1, 120.0), cache_format)
     batch.v_scales = LARGEST["float32"]
