@@ -94,13 +94,10 @@ def compare(size: Size, layers: int, steps: int) -> None:
         )
 
     measure("stock", None)
-    # Left to itself a pool grows by a quarter, so the last run has the target as its budget.
-    budget = int(MOST_BYTES_RATIO * results[0].tokens * token_bytes)
-    for name, max_bytes in (("paged", None), (f"paged, max_bytes={budget:,}", budget)):
-        with lm.install(model, max_bytes=max_bytes) as handle:
-            measure(name, handle)
-    stock, _, paged = results
-    header("With that budget", "Found", "Target")
+    with lm.install(model) as handle:
+        measure("paged", handle)
+    stock, paged = results
+    header("Paged", "Found", "Target")
     speed = paged.tokens_per_second / stock.tokens_per_second
     row("Decode speed over stock's", f"{speed:.2f}", f"at least {LEAST_SPEED_RATIO}")
     held = paged.reserved / (paged.tokens * token_bytes)

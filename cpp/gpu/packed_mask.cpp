@@ -9,7 +9,7 @@
 namespace mlx_paged::gpu {
 namespace {
 
-// Kernels count the words in 32 bits, and a mask that is broadcast along the keys may ask for many.
+// Kernels count the words in 32 bits.
 constexpr double kMostWords = 1 << 28;
 // A tile belongs to the piece in which it begins, and has at most a row for each thread.
 constexpr int kMostTileRows = kMostSimdgroups * kSimdSize;
@@ -19,7 +19,9 @@ constexpr int kMostTileRows = kMostSimdgroups * kSimdSize;
 bool can_pack_mask(const AttentionParams& params) {
   const MaskBitsShape shape = mask_bits_shape(&params);
   const double words = double(shape.tokens) * shape.heads * shape.words;
-  return params.mask.type == kBoolMask && words > 0 && words <= kMostWords;
+  // The bits of a mask that is broadcast along the keys could take far more than the mask does.
+  return params.mask.type == kBoolMask && params.mask.key_stride != 0 && words > 0 &&
+         words <= kMostWords;
 }
 
 AttentionParams with_packed_mask(AttentionParams params) {

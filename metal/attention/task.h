@@ -14,6 +14,11 @@ METAL_FUNC bool may_hide_any_key() {
   return mask_type != kNoMask || key_span > 0;
 }
 
+// Whether a mask is read an element for each score, as the caller gave it.
+METAL_FUNC bool has_unpacked_mask() {
+  return mask_type != kNoMask && mask_type != kBitMask;
+}
+
 // The template arguments that both ways of reading have.
 template <
     typename T,

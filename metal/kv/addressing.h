@@ -112,7 +112,8 @@ struct Addressing {
     if (!use_cyclic_window) {
       return uint(key);
     }
-    // The keys span at most one window, so this division leaves the loop over them.
+    // Only the fused step has a cyclic window, and it selects no keys, so `keys` are positions.
+    // They span at most one window, so this division leaves the loop over them.
     const int index = key - keys.begin / params.cyclic_window * params.cyclic_window;
     return uint(index < params.cyclic_window ? index : index - params.cyclic_window);
   }

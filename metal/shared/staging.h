@@ -36,5 +36,5 @@ constexpr int staged_extra_bytes(int keys, int buffers, int slices, int simdgrou
   const int scales = 2 * keys * staged_steps(buffers);
   const int partial_scores = slices > 1 ? simdgroups * row_tiles * 8 * keys : 2;
   const int mask = simdgroups / slices * row_tiles * 8 * mask_words(keys) * staged_steps(buffers);
-  return 4 * (scales + mask + partial_scores + 14 * simdgroups) + 16;
+  return 4 * (scales + mask + partial_scores + 16 * simdgroups) + 16;
 }

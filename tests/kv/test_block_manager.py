@@ -1,6 +1,7 @@
 """The block manager, without mlx-lm."""
 
 import copy
+import math
 import pickle
 import threading
 
@@ -168,8 +169,9 @@ def test_pools_grow_seldom_and_shrink_when_idle(calls):
     sequence = manager.new_sequence()
     for _ in range(200):
         manager.append([sequence], 100)
-    assert calls["resize"] < 20
-    assert manager.reserved_bytes <= 1.25 * manager.used_bytes
+    # By 256 tokens up to 3,072, and from there by a twelfth.
+    assert calls["resize"] <= 3072 / 256 + math.log(20_000 / 3072, 13 / 12)
+    assert manager.reserved_bytes <= 1.1 * manager.used_bytes
     peak = manager.used_bytes
     survivor = filled(manager, range(9))
     del sequence

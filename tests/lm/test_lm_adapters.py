@@ -179,4 +179,5 @@ def test_forks_read_their_latent_prefix_once(fast_backend, install, calls):
 def test_the_benchmark(capsys):
     benchmark.compare(benchmark.SIZES["tiny"], layers=1, steps=2)
     name, found, _ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
-    assert name == "Bytes held over bytes needed" and 1 <= float(found) <= 1.1
+    # A pool this small grows by 256 tokens.
+    assert name == "Bytes held over bytes needed" and 1 <= float(found) <= 1 + 256 / 700

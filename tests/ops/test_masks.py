@@ -41,6 +41,11 @@ def test_any_shape_that_broadcasts_and_any_strides(batch, dtype):
         check(with_mask(problem, view))
 
 
+def test_a_mask_for_each_row_is_not_spread_over_the_keys(launches):
+    check(with_mask(random_problem(*PROMPT, **SIZES), mx.arange(40)[:, None, None] % 3 > 0))
+    assert "pack_mask" not in [launch.function for launch in launches()]
+
+
 def test_a_bias_comes_after_the_cap_and_alibi():
     check(random_problem(*PROMPT, mask=mx.float32, softcap=0.5, alibi_slopes=True, **SIZES))
 

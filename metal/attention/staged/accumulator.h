@@ -87,7 +87,7 @@ struct StagedAccumulator {
 
   // Whether a packed mask shows all the step's keys to all the simdgroup's rows, or hides them all.
   static METAL_FUNC bool is_uniform(
-      bool is_seen, const thread Work& task, const threadgroup Words& words, int stage, int step) {
+      bool is_seen, const thread Work& task, Words words, int stage, int step) {
     const int row = first_row(task) + (task.lane_index & (kRowTiles * kTileSize - 1));
     return !simd_any(!words.is_uniform(is_seen, stage, row, step));
   }
@@ -113,7 +113,7 @@ struct StagedAccumulator {
       const constant AttentionParams& params,
       const thread Work& task,
       const threadgroup ParkedTask* parked,
-      const threadgroup Words& words,
+      Words words,
       Buffers buffers,
       int stage,
       Scores scores,
@@ -139,11 +139,11 @@ struct StagedAccumulator {
     if (mask_type == kBitMask && !is_uniform(true, task, words, stage, step)) {
       hide_by_bits(task, words, stage, scores, step);
     }
-    if (task.is_masked(step, KEYS) || (may_hide_any_key() && mask_type != kBitMask)) {
+    if (task.is_masked(step, KEYS) || has_unpacked_mask() || key_span > 0) {
       Work whole = task;
       whole.unpark(parked);
-      if (may_hide_any_key() && key_span == 0 && mask_type != kBitMask &&
-          params.mask.key_stride == 1 && !task.is_masked(step, KEYS)) {
+      if (has_unpacked_mask() && key_span == 0 && params.mask.key_stride == 1 &&
+          !task.is_masked(step, KEYS)) {
         apply_contiguous_mask(params, whole, scores, step);
       } else {
         mask(params, whole, scores, step);
@@ -187,13 +187,18 @@ struct StagedAccumulator {
   // Adds a key's infinite and NaN values to the rows that see it.
   METAL_FUNC void add_non_finite(
       const constant AttentionParams& params, thread Work& task, int key) thread {
-    const Slot slot = task.addressing.slot_of(params, key);
     bool sees[kRowTiles];
+    bool is_seen = false;
     UNROLL
     for (int t = 0; t < kRowTiles; ++t) {
       sees[t] =
           task.rules(params, row(task, t)).sees(params, task.addressing.position_of(params, key));
+      is_seen = sees[t] || is_seen;
     }
+    if (!simd_any(is_seen)) {
+      return;
+    }
+    const Slot slot = task.addressing.slot_of(params, key);
     if (Sizes::kIsLatent) {
       // Making the value finite has changed the key too. Its true score was infinite or NaN.
       const bool is_spoiled = has_non_finite_dim(params, task, slot);
@@ -332,7 +337,7 @@ struct StagedAccumulator {
 
   METAL_FUNC void hide_by_bits(
       const thread Work& task,
-      const threadgroup Words& words,
+      Words words,
       int stage,
       thread Scores& scores,
       int step) const thread {

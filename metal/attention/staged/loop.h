@@ -11,6 +11,7 @@ struct StagedLoop {
   typedef StagingBuffers<Sizes, KEYS, BUFFERS> Buffers;
   typedef StagedAccumulator<Sizes, KEYS, Buffers> Own;
   typedef typename Own::Work Work;
+  typedef typename Own::Words Words;
   typedef typename Buffers::Place Place;
   typedef typename Buffers::Sources Sources;
 
@@ -19,14 +20,15 @@ struct StagedLoop {
   STATIC_CONST int kSteps = Buffers::kSteps;
 
   // What a simdgroup has found out, and the others must know.
-  enum { kPoisoned = 1, kMetNonFinite = 2, kHasNonFiniteOutput = 4 };
+  enum { kPoisoned = 1, kHasNonFiniteOutput = 2 };
 
   struct Memory {
     typename Buffers::Memory staged;
     PartialScores<kSlices, Sizes::kRowTiles, Own::kKeyTiles> scores[Sizes::kSimdgroups / kSlices];
-    typename Own::Words mask;
+    uint mask[Words::kCount];
     ParkedTask parked[Sizes::kSimdgroups];
     int findings[Sizes::kSimdgroups];
+    Range made_finite[Sizes::kSimdgroups]; // the steps in which a simdgroup's copies needed that
   };
 
   static_assert(
@@ -48,12 +50,11 @@ struct StagedLoop {
       threadgroup_barrier(mem_flags::mem_threadgroup);
       findings = attend(params, task, memory, own, true);
     }
-    if ((findings & kMetNonFinite) != 0) {
-      NO_UNROLL
-      for (int key = task.addressing.keys.begin; key < task.addressing.keys.end; ++key) {
-        if (is_careful || task.is_masked(key / KEYS * KEYS, KEYS)) {
-          own.add_non_finite(params, task, key);
-        }
+    const Range suspects = overlap(task.addressing.keys, made_finite(memory));
+    NO_UNROLL
+    for (int key = suspects.begin; key < suspects.end; ++key) {
+      if (is_careful || task.is_masked(key / KEYS * KEYS, KEYS)) {
+        own.add_non_finite(params, task, key);
       }
     }
     own.store(tiled, task, (findings & kPoisoned) != 0);
@@ -63,7 +64,7 @@ struct StagedLoop {
   // A thread's part in the copies.
   struct Copier {
     Place place;
-    int mask_row; // the first word of the row whose packed mask it copies
+    int first_mask_word; // of the row whose packed mask it copies
     bool is_careful;
   };
 
@@ -99,6 +100,7 @@ struct StagedLoop {
     const bool has_rows = Own::first_row(task) < task.tile.count;
     if (task.lane_index == 0) {
       memory.findings[task.simdgroup] = 0;
+      memory.made_finite[task.simdgroup] = Range{end, 0};
     }
     task.park(memory.parked);
     int stage = 0;
@@ -120,8 +122,9 @@ struct StagedLoop {
       }
 
       typename Own::Scores scores = {};
-      const bool has_work = has_rows && !(mask_type == kBitMask &&
-                                          Own::is_uniform(false, task, memory.mask, stage, step));
+      const bool has_work =
+          has_rows &&
+          !(mask_type == kBitMask && Own::is_uniform(false, task, Words{memory.mask}, stage, step));
       if (has_work) {
         scores = own.multiply_keys(buffers(memory).keys(stage));
       }
@@ -143,9 +146,9 @@ struct StagedLoop {
           scores = memory.scores[task.simdgroup / kSlices].sum(task.lane_index);
         }
         own.add_values(
-            buffers(memory).values(stage),
-            own.weigh(
-                params, task, memory.parked, memory.mask, buffers(memory), stage, scores, step));
+            buffers(memory).values(stage), own.weigh(
+                                               params, task, memory.parked, Words{memory.mask},
+                                               buffers(memory), stage, scores, step));
       }
       stage = stage == kSteps - 1 ? 0 : stage + 1;
     }
@@ -179,7 +182,8 @@ struct StagedLoop {
     buffers(memory).template start<K, V>(params, task, sources, copier.place, stage);
     if (K && mask_type == kBitMask) {
       const device uint* words = reinterpret_cast<const device uint*>(task.rule_arrays.mask);
-      memory.mask.start(words + copier.mask_row, copier.place.thread_index, step, stage);
+      Words{memory.mask}.start(
+          words + copier.first_mask_word, copier.place.thread_index, step, stage);
     }
   }
 
@@ -212,8 +216,11 @@ struct StagedLoop {
       const thread Work& task, threadgroup Memory& memory, Copier copier, int step, int stage) {
     const Place place = copier.place;
     if (V && (copier.is_careful || task.is_masked(step, KEYS))) {
-      report(
-          simd_any(buffers(memory).make_values_finite(place, stage)), kMetNonFinite, task, memory);
+      if (simd_any(buffers(memory).make_values_finite(place, stage)) && task.lane_index == 0) {
+        threadgroup Range& steps = memory.made_finite[task.simdgroup];
+        steps.begin = min(steps.begin, step);
+        steps.end = step + KEYS;
+      }
     }
     if (K) {
       buffers(memory).keys(stage).decode_in_place(place);
@@ -241,6 +248,16 @@ struct StagedLoop {
     close_copy_group();
     wait_for_copies<0>();
     finish<K, V>(task, memory, copier, step, 0);
+  }
+
+  static METAL_FUNC Range made_finite(const threadgroup Memory& memory) {
+    Range all = Range{memory.made_finite[0].begin, memory.made_finite[0].end};
+    UNROLL
+    for (int i = 1; i < Sizes::kSimdgroups; ++i) {
+      all = Range{
+          min(all.begin, memory.made_finite[i].begin), max(all.end, memory.made_finite[i].end)};
+    }
+    return all;
   }
 
   static METAL_FUNC void report(

@@ -16,6 +16,10 @@ from .states import Bundle
 # copy of a layer's pool while it is resized.
 _DEFAULT_FRACTION = 0.75
 
+# A pool grows to one part in this many more than it needs. Copying it costs about as much as two
+# decode steps, so a finer growth would save little memory and begin to cost time.
+_HEADROOM_PARTS = 12
+
 # A small pool grows by this many tokens at least, or it would be copied every few steps.
 _LEAST_GROWTH = 256
 
@@ -198,7 +202,7 @@ class Budget:
             ledger.resize(index, sizes[index])
 
     def _wanted_size(self, needed: int, capacity: int, least_growth: int) -> int:
-        roomy = needed + max(needed // 4, least_growth)
+        roomy = needed + max(needed // _HEADROOM_PARTS, least_growth)
         if self._preallocate:
             return capacity if max(needed, 1) <= capacity else roomy
         return capacity if needed <= capacity <= _OVERSIZE * roomy else roomy

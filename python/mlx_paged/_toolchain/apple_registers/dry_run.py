@@ -45,8 +45,8 @@ def attend(family: Family) -> mx.array:
         scales = array(blocks, mx.float32)
         options |= {"kv_cache_dtype": family.format, "k_scale": scales}
         options["v_scale"] = None if family.latent_dims else scales
-    if shape.option == "mask":
-        options["mask"] = array((tokens, 1, _CONTEXT), mx.bool_)
+    if mask_type := {"bool mask": mx.bool_, "float mask": dtype}.get(shape.option):
+        options["mask"] = array((tokens, 1, _CONTEXT), mask_type)
     if shape.option == "key_indices":
         options["key_indices"] = array((tokens, 1, _CONTEXT // 2), mx.int32)
     if shape.queries > 1:

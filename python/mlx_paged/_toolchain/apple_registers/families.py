@@ -16,7 +16,7 @@ class Shape:
     sequences: int
     queries: int  # of each sequence
     group: int  # query heads per KV head
-    option: str = ""  # "mask" or "key_indices"
+    option: str = ""  # "bool mask", "float mask" or "key_indices"
 
 
 SHAPES = (
@@ -30,8 +30,9 @@ _LATENT_SHAPES = (
     Shape("selected", 1, 512, 128, "key_indices"),
 )
 _OPTION_SHAPES = (
-    Shape("decode, masked", 8, 1, 4, "mask"),
-    Shape("prefill, masked", 1, 512, 4, "mask"),
+    Shape("decode, masked", 8, 1, 4, "bool mask"),
+    Shape("prefill, masked", 1, 512, 4, "bool mask"),
+    Shape("prefill, biased", 1, 512, 4, "float mask"),
     Shape("selected", 8, 1, 4, "key_indices"),
 )
 
