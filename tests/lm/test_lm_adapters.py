@@ -77,7 +77,8 @@ def test_8bit_caches(fast_backend, install, family):
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
 def test_quantised_weights_and_lora(fast_backend, install, family):
-    sizes = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim"], 32)
+    size = 32 if fast_backend == "cpu" else 128  # on CUDA, MLX has no product for smaller weights
+    sizes = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim"], size)
     model, prompt = make_model(family, **sizes, index_topk=50), make_prompt(70)
     nn.quantize(model, 32, 4)
     linear_to_lora_layers(model, 2, {"rank": 2, "scale": 1.0, "dropout": 0.5})

@@ -64,7 +64,8 @@ def test_the_namespace_follows_the_model(install):
 
 def test_what_is_counted_is_what_mlx_holds(fast_backend, install):
     """Ten caches are kept from a batch of 16."""
-    model = make_model("falcon_h1", mamba_d_state=1024)
+    # A GPU's allocator rounds each buffer up to pages of 16 KB, so there the states must be larger.
+    model = make_model("falcon_h1", mamba_d_state=1024 if fast_backend == "cpu" else 32768)
     mx.synchronize()
     before, handle = mx.get_active_memory(), install(model)
     generator = BatchGenerator(model, stream=stream(), prefill_batch_size=16)

@@ -22,7 +22,7 @@ def plain_fma():
 
 
 def variant(launches):
-    return launches()[0].host_name.rpartition("_")[2]
+    return f"fma{launches()[0].size('fma')}"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ struct StagedLoop {
   typedef typename Own::Work Work;
   typedef typename Own::Words Words;
   typedef typename Buffers::Place Place;
-  typedef typename Buffers::Sources Sources;
 
   STATIC_CONST int kStepKeys = KEYS;
   STATIC_CONST int kSlices = Sizes::kSlices;
@@ -68,6 +67,12 @@ struct StagedLoop {
     bool is_careful;
   };
 
+  // What a thread loads for a step ahead of its copies.
+  struct Sources {
+    typename Buffers::Sources slots;
+    typename Words::Row mask;
+  };
+
   // Takes in all the item's keys. Returns the findings of all simdgroups.
   static METAL_FUNC int attend(
       const constant AttentionParams& params,
@@ -89,9 +94,7 @@ struct StagedLoop {
     for (int stage = 0; stage < kSteps - 1; ++stage) {
       const int step = first_step + stage * KEYS;
       if (step < end) {
-        start<true, true>(
-            params, task, memory, Buffers::look_up(params, task.addressing, place, step), copier,
-            step, stage);
+        start<true, true>(params, task, memory, look_up(params, task, copier, step), place, stage);
       }
       // Also when empty, so that the count of pending groups is the same in every step.
       close_copy_group();
@@ -109,13 +112,13 @@ struct StagedLoop {
         task.reread_head(memory.parked);
       }
       const int copied_step = step + (kSteps - 1) * KEYS;
-      const Sources sources = Buffers::look_up(params, task.addressing, place, copied_step);
+      const Sources sources = look_up(params, task, copier, copied_step);
       if (kSteps > 1) {
         wait_for_copies<(kSteps > 1 ? kSteps - 2 : 0)>();
         finish<true, true>(task, memory, copier, step, stage);
         // After that barrier no simdgroup still reads the last step, so its buffers are free.
         if (!copies_late(task)) {
-          start_ahead(params, task, memory, sources, copier, copied_step, end, stage);
+          start_ahead(params, task, memory, sources, place, copied_step < end, stage);
         }
       } else {
         copy_now<true, (BUFFERS > 1)>(params, task, memory, sources, copier, step);
@@ -132,12 +135,11 @@ struct StagedLoop {
         memory.scores[task.simdgroup / kSlices].put(scores, own.slice, task.lane_index);
       }
       if (kSteps > 1 && copies_late(task)) {
-        start_ahead(params, task, memory, sources, copier, copied_step, end, stage);
+        start_ahead(params, task, memory, sources, place, copied_step < end, stage);
       }
       if (BUFFERS == 1) {
         copy_now<false, true>(
-            params, task, memory, Buffers::look_up(params, task.addressing, place, step), copier,
-            step);
+            params, task, memory, look_up(params, task, copier, step), copier, step);
       } else if (kSlices > 1) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
@@ -145,10 +147,10 @@ struct StagedLoop {
         if (kSlices > 1) {
           scores = memory.scores[task.simdgroup / kSlices].sum(task.lane_index);
         }
+        const Words words = {memory.mask};
         own.add_values(
-            buffers(memory).values(stage), own.weigh(
-                                               params, task, memory.parked, Words{memory.mask},
-                                               buffers(memory), stage, scores, step));
+            buffers(memory).values(stage),
+            own.weigh(params, task, memory.parked, words, buffers(memory), stage, scores, step));
       }
       stage = stage == kSteps - 1 ? 0 : stage + 1;
     }
@@ -170,20 +172,27 @@ struct StagedLoop {
 
   static METAL_FUNC Buffers buffers(threadgroup Memory& memory) { return Buffers{&memory.staged}; }
 
+  static METAL_FUNC Sources look_up(
+      const constant AttentionParams& params, const thread Work& task, Copier copier, int step) {
+    Sources sources = {Buffers::look_up(params, task.addressing, copier.place, step), {}};
+    if (mask_type == kBitMask && step < task.addressing.keys.end) {
+      const device uint* words = reinterpret_cast<const device uint*>(task.rule_arrays.mask);
+      sources.mask = Words::load(words + copier.first_mask_word, step);
+    }
+    return sources;
+  }
+
   template <bool K, bool V>
   static METAL_FUNC void start(
       const constant AttentionParams& params,
       const thread Work& task,
       threadgroup Memory& memory,
       const thread Sources& sources,
-      Copier copier,
-      int step,
+      Place place,
       int stage) {
-    buffers(memory).template start<K, V>(params, task, sources, copier.place, stage);
+    buffers(memory).template start<K, V>(params, task, sources.slots, place, stage);
     if (K && mask_type == kBitMask) {
-      const device uint* words = reinterpret_cast<const device uint*>(task.rule_arrays.mask);
-      Words{memory.mask}.start(
-          words + copier.first_mask_word, copier.place.thread_index, step, stage);
+      Words{memory.mask}.store(sources.mask, place.thread_index, stage);
     }
   }
 
@@ -193,13 +202,11 @@ struct StagedLoop {
       const thread Work& task,
       threadgroup Memory& memory,
       const thread Sources& sources,
-      Copier copier,
-      int step,
-      int end,
+      Place place,
+      bool has_keys,
       int stage) {
-    if (step < end) {
-      start<true, true>(
-          params, task, memory, sources, copier, step, (stage == 0 ? kSteps : stage) - 1);
+    if (has_keys) {
+      start<true, true>(params, task, memory, sources, place, (stage == 0 ? kSteps : stage) - 1);
     }
     close_copy_group();
   }
@@ -244,7 +251,7 @@ struct StagedLoop {
     if (BUFFERS == 1) {
       buffers(memory).clear_padding(copier.place);
     }
-    start<K, V>(params, task, memory, sources, copier, step, 0);
+    start<K, V>(params, task, memory, sources, copier.place, 0);
     close_copy_group();
     wait_for_copies<0>();
     finish<K, V>(task, memory, copier, step, 0);

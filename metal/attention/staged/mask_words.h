@@ -12,13 +12,26 @@ struct MaskWords {
 
   threadgroup uint* memory;
 
-  // `row_words` are those of row `thread_index`, in the packed mask.
-  METAL_FUNC void start(
-      const device uint* row_words, int thread_index, int step, int stage) const thread {
+  struct Row {
+    uint words[kWords];
+  };
+
+  // Plain loads: the heads of a query often share their words, and NVIDIA's copies in the
+  // background would fetch those one after another.
+  static METAL_FUNC Row load(const device uint* first_word, int step) {
+    Row row;
+    UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      row.words[i] = first_word[step / kKeysPerWord + i];
+    }
+    return row;
+  }
+
+  METAL_FUNC void store(Row own, int thread_index, int stage) const thread {
     if (thread_index < ROWS) {
       UNROLL
       for (int i = 0; i < kWords; ++i) {
-        start_copy(at(stage, thread_index) + i, row_words + step / kKeysPerWord + i);
+        at(stage, thread_index)[i] = own.words[i];
       }
     }
   }

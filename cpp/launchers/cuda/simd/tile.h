@@ -112,9 +112,7 @@ METAL_FUNC void start_copy(uint4* target, const uint4* source) {
                : "memory");
 }
 
-template <typename Word>
-METAL_FUNC void start_copy(Word* target, const Word* source) {
-  static_assert(sizeof(Word) == 4);
+METAL_FUNC void start_copy(float* target, const float* source) {
   // An array of one or two scales may have travelled by value, and is then in no global memory.
   if constexpr (SLOTS_BY_VALUE != 0) {
     if (!__isGlobal(source)) {
