@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import statistics
 import sys
+import time
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,9 +13,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mlx_paged._testing.cases import SHARPNESS, Case
+from mlx_paged._testing.timing import WARM_UP_ROUNDS
 from mlx_paged._testing.workload import ROTATED_BYTES, expect_close
 
-from ...harness import ON_GPU, median_seconds, time_call
+from ...harness import ON_GPU, time_call
 
 sdpa: Any = torch.nn.functional.scaled_dot_product_attention
 
@@ -21,6 +24,9 @@ FLASH = "FLASH_ATTENTION"
 CALLS_PER_GRAPH = 32
 # Prompts get rounds about as short as ours, so that a GPU's clock sinks no further for the peer.
 LONG_CALLS_PER_GRAPH = 8
+# Our three turns of eight rounds take about so long.
+TIMED_SECONDS = 0.2
+LEAST_REPLAYS = WARM_UP_ROUNDS + 3
 
 
 class Form(NamedTuple):
@@ -61,7 +67,11 @@ def time_torch(function: Callable[[int], object], copies: int, calls: int = 0) -
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000 / calls
 
-    return median_seconds(replay, rounds=3)
+    # For as long as ours is timed: at its power limit a GPU slows within a tenth of a second.
+    start, times = time.perf_counter(), [replay() for _ in range(LEAST_REPLAYS)]
+    while time.perf_counter() - start < TIMED_SECONDS:
+        times.append(replay())
+    return statistics.median(times[WARM_UP_ROUNDS:])
 
 
 def copy_bandwidth() -> float:
