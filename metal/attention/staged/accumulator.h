@@ -73,10 +73,12 @@ struct StagedAccumulator {
       const device Word* query = reinterpret_cast<const device Word*>(
           task.q + task.tile.query_offset(params, row(task, t)));
       const int lane_dim = slice * kKeyDims + 2 * lane.pair;
+      // Rows past the tile's end get zeros, whose products draw less power.
+      const bool is_real = row(task, t) < task.tile.count;
       UNROLL
       for (int dim = 0; dim < kKeyDims; dim += kTileSize) {
         RawVector<Word, 2> pair = {};
-        if (!Buffers::Keys::kIsPadded || lane_dim + dim < Sizes::kHeadSize) {
+        if (is_real && (!Buffers::Keys::kIsPadded || lane_dim + dim < Sizes::kHeadSize)) {
           load_dims<2>(
               pair, 0, query, DimLayout{0, 0, params.q.dim}, query_load_bytes, lane_dim, dim);
         }

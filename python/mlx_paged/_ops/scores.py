@@ -68,7 +68,8 @@ def paged_index_scores(
     gets NaN. The highest scores' positions are ``key_indices`` for :func:`paged_attention`::
 
         scores = paged_index_scores(q, weights, k_cache, block_tables, context_lens)
-        key_indices = mx.argpartition(-scores, 2047, axis=-1)[:, None, :2048]
+        count = min(2048, scores.shape[1])
+        key_indices = mx.argpartition(-scores, count - 1, axis=-1)[:, None, :count]
 
     Args:
         q: ``[T, H, D]`` in float32, float16 or bfloat16. ``D`` is a multiple of 8, up to 576.
