@@ -85,3 +85,9 @@ def test_prefixes_come_back_from_disk(tmp_path, stored):
     other = make_manager(with_values, kv_cache_dtype=stored)
     with mp.PrefixCache(other, directory=tmp_path) as prefixes:
         assert len(prefixes.match(tokens)) == 0
+
+
+@pytest.mark.parametrize("entry", [KEYS[:9], KEYS[:2], (KEYS[:9],), None])
+def test_restore_says_that_it_takes_pairs(entry):
+    with pytest.raises(ValueError, match=r"contents\[0\] must be a pair.*\(keys, None\)"):
+        make_manager(LATENT).restore(9, [entry])

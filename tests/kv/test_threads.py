@@ -28,7 +28,7 @@ def test_an_unevaluated_step_costs_only_its_own_sequences(kind):
         kept = evaluated(manager, computed(manager, text(22)))
         prefixes.insert(text(9, 1), computed(manager, text(9, 1)))
         lost = computed(manager, text(25), kept.fork())
-        kept.read(0)
+        lost.read(0)
         return kept, lost, lost.fork()
 
     kept, *lost = on_a_thread(first_thread)

@@ -192,3 +192,21 @@ def test_values_that_do_not_fit_leave_the_cache_usable(install, wrong):
         caches[0].update_and_fetch(keys, wrong(keys))
     assert mx.isfinite(model(mx.array([[1]]), cache=caches)).all()
     assert caches[0].offset == 1
+
+
+@pytest.mark.parametrize("uninstalls_at_once", [True, False])
+def test_a_pass_that_fails_to_evaluate_spoils_nothing_else(install, uninstalls_at_once):
+    expected = stock_alone("llama", 12)
+    handle = install(model := make_model())
+    cache = make_prompt_cache(model)
+    # On the CPU this product takes only float32, which MLX finds when it evaluates it.
+    a, b = mx.ones((1, 3, 32), mx.float16), mx.ones((1, 32, 32), mx.float16)
+    failing = mx.gather_mm(a, b, rhs_indices=mx.array([0]), stream=mx.cpu).astype(mx.float32)
+    with pytest.raises(RuntimeError, match="GatherMM"):
+        mx.eval(model(mx.array([[1, 2, 3]]), cache=cache, input_embeddings=failing))
+    if not uninstalls_at_once:
+        assert_agree(alone(model, make_prompt(12)), expected)
+        with pytest.raises(RuntimeError, match=r"The sequence is lost.*GatherMM"):
+            model(mx.array([[4]]), cache=cache)
+    handle.uninstall()
+    assert handle.reserved_bytes == 0

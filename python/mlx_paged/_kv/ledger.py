@@ -27,6 +27,11 @@ from .states import Bundle, StateGroup
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+_LEFT_BY_A_THREAD = (
+    "another thread left its last step unevaluated, and MLX evaluates arrays only on the thread "
+    "that made them. Start a new one, and call mx.eval before a sequence changes threads."
+)
+
 
 class Lease:
     """A sequence's holding is released when its lease is destroyed."""
@@ -36,6 +41,7 @@ class Key(weakref.ref[Lease]):
     """Names a holding. Its callback is built in, so unlike `__del__` it cannot be interrupted."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__
+    loss = ""  # why the ledger dropped the holding, if it did
 
 
 class Holding(NamedTuple):
@@ -86,6 +92,9 @@ class Ledger:
         self.holdings: dict[Key, Holding] = {}
         self.step: BatchStep | None = None
         self.stepped_at = -math.inf  # by `time.monotonic`
+        # Those that the latest step lengthened, until `drop_failed`. Only their work can be lazy.
+        self.stepping: list[Key] = []
+        self.is_decoding = False
         self._block_bytes = [group.block_bytes for group in groups]
         self._layer_count = sum(len(group.layer_bytes) for group in groups)
         self._freed: collections.deque[Key] = collections.deque()
@@ -269,7 +278,8 @@ class Ledger:
             if count
         }
         self.step = step = BatchStep(parts, rows=rows)
-        self.stepped_at = time.monotonic()
+        self.stepped_at, self.is_decoding = time.monotonic(), rows.is_decode
+        self.stepping = keys if rows.is_decode else list(changes)
         self._commit(changes, writes)
         return step
 
@@ -314,8 +324,8 @@ class Ledger:
 
     def pending_arrays(self) -> list[mx.array]:
         self.claim()
-        self.flush()
-        return [array for group in self.groups for array in group.pools.arrays()]
+        self.drop_failed(wait=True)
+        return self._arrays()
 
     def finish_writes(self) -> None:
         """Waits for the pools, so that the host can read and write them."""
@@ -341,13 +351,28 @@ class Ledger:
         ):
             self._recover()
 
+    def drop_failed(self, wait: bool = False) -> bool:
+        """Starts what the pools wait for. If that fails, drops it and returns True.
+
+        A failed graph stays in the pools' arrays, and would fail all later work on them. MLX tells
+        nobody but the caller who evaluated it, so this is the only way to find out.
+        """
+        self.flush()
+        self.stepping = []
+        if (error := _failure_of(self._arrays(), wait)) is None:
+            return False
+        if self._thread is not threading.current_thread():
+            self._drop_unevaluated(_LEFT_BY_A_THREAD)
+        elif _failure_of(self._arrays()) is None:
+            raise error  # it does not come again, so nothing can tell whose tokens it spoiled
+        else:
+            self._drop_unevaluated(f"its last step failed to evaluate ({error}). Start a new one.")
+        return True
+
     @_locked
     def _recover(self) -> None:
-        if self._thread is not threading.current_thread():
-            self.flush()
-            if not _can_evaluate([group.pools.arrays() for group in self.groups]):
-                self._drop_unevaluated()
-            self._thread = threading.current_thread()
+        self.drop_failed(wait=True)
+        self._thread = threading.current_thread()
         if self._needs_repair:
             for writes in self._all_writes():
                 writes.run_moves()
@@ -356,21 +381,31 @@ class Ledger:
                 self._resize_pools(group, group.allocator.capacity)
             self._needs_repair = False
 
-    def _drop_unevaluated(self) -> None:
-        """MLX evaluates an array only on the thread that made it, so what another left is lost.
-
-        As with a dense cache, that costs the sequences which were being written, and no others.
-        """
+    @_locked
+    def _drop_unevaluated(self, reason: str) -> None:
+        """As with a dense cache, it costs the sequences that were being written, and no others."""
         self.end_step()
+        lost = self._unevaluated()
+        for key in lost:
+            key.loss = reason
+        self._freed.extend(lost)
+        self._settled()
+        needed_repair, self._needs_repair = self._needs_repair, True
+        for group in self.groups:
+            self._forget_results(group)
+            group.pools.abandon_pending(group.allocator.capacity)
+        self._needs_repair = needed_repair
+
+    def _unevaluated(self) -> list[Key]:
         lost = {
             writes
             for writes in self._all_writes()
-            if len(writes.results) < self._layer_count or not _can_evaluate(writes.results)
+            if len(writes.results) < self._layer_count or _failure_of(writes.results)
         }
-        self._freed.extend([key for key, held in self.holdings.items() if held.writes in lost])
-        self._settled()
-        for group in self.groups:
-            group.pools.abandon_pending()
+        return [key for key, held in self.holdings.items() if held.writes in lost]
+
+    def _arrays(self) -> list[mx.array]:
+        return [array for group in self.groups for array in group.pools.arrays()]
 
     def _slots(self, key: Key, index: int, tokens: range) -> tuple[Blocks, range]:
         table = self.holdings[key].tables[index]
@@ -382,9 +417,12 @@ class Ledger:
 
     def _resize_pools(self, group: BlockGroup, capacity: int) -> None:
         mx.eval(group.pools.arrays())
+        self._forget_results(group)
+        group.pools.resize(capacity)
+
+    def _forget_results(self, group: BlockGroup) -> None:
         for writes in self._all_writes():
             writes.results.update(dict.fromkeys(writes.results.keys() & group.layer_bytes))
-        group.pools.resize(capacity)
 
     def _commit(self, changes: dict[Key, Holding], writes: Writes | None = None) -> None:
         """The counts must include the change already."""
@@ -433,9 +471,11 @@ def _growths(holdings: list[Holding], counts: list[int], index: int) -> list[Gro
     return [(h.tables[index], h.length, count) for h, count in zip(holdings, counts, strict=True)]
 
 
-def _can_evaluate(arrays: object) -> bool:
+def _failure_of(arrays: object, wait: bool = True) -> Exception | None:
     try:
-        mx.eval(arrays)
-    except RuntimeError:
-        return False
-    return True
+        mx.async_eval(arrays)  # type: ignore[no-untyped-call]
+        if wait:
+            mx.eval(arrays)
+    except Exception as error:  # a primitive may raise anything
+        return error.with_traceback(None)  # which would keep the pools' old buffers alive
+    return None

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn, TypeVar
+from collections.abc import Sequence, Sized
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import mlx.core as mx
 
@@ -149,9 +149,14 @@ class BlockManager:
         Raises:
             OutOfBlocksError: If the step does not fit in ``max_bytes`` even without them.
         """
-        operation = outside_tracing("BlockManager.append")
-        self._ledger.claim()
-        return self._budget.grow(operation, *self._batch(operation, sequences, counts))
+        operation, ledger = outside_tracing("BlockManager.append"), self._ledger
+        ledger.claim()
+        keys, checked = self._batch(operation, sequences, counts)
+        # A batch that goes on decoding is spared the check: a failure could only be its own.
+        goes_on = ledger.is_decoding and keys == ledger.stepping and checked.count(1) == len(keys)
+        if not goes_on and ledger.drop_failed():
+            self._batch(operation, sequences, counts)  # refuses those that were lost
+        return self._budget.grow(operation, keys, checked)
 
     def can_append(
         self, sequences: Sequence[PagedSequence], counts: int | Sequence[int] = 1
@@ -200,19 +205,23 @@ class BlockManager:
         """
         operation, ledger = outside_tracing("BlockManager.restore"), self._ledger
         length = expect_count(operation, "length", length, least=0)
+        if not isinstance(contents, Sized):
+            detail = f"contents must be a list, but is {type(contents).__name__}."
+            raise argument_error(operation, detail, TypeError)
         if len(contents) != len(self._layers):
             raise argument_error(
                 operation,
                 f"contents must have {len(self._layers)} entries, one for each "
                 f"layer, but has {len(contents)}.",
             )
-        for layer, (spec, (k, v)) in enumerate(zip(self._layers, contents, strict=True)):
-            _check_contents(operation, layer, spec, length, k, v)
+        for layer, (spec, entry) in enumerate(zip(self._layers, contents, strict=True)):
+            _check_contents(operation, layer, spec, length, *_pair(operation, layer, entry))
         bundle = Bundle(self.state_bytes)
         if states is not None:
             bundle = ledger.states.bundle(operation, states)
         held = [min(len(contents[i][0]) for i in group.layer_bytes) for group in ledger.groups]
         ledger.claim()
+        ledger.drop_failed(wait=True)
         sequence, starts = self.new_sequence(), [length - count for count in held]
         self._budget.allocate(operation, sequence._key, length, starts, bundle.nbytes)
         if self.states:
@@ -243,6 +252,7 @@ class BlockManager:
         """Returns the memory of all free blocks, by moving the others together."""
         outside_tracing("BlockManager.shrink")
         self._ledger.claim()
+        self._ledger.drop_failed(wait=True)
         self._ledger.end_step()
         for index, blocks in enumerate(self._ledger.used().blocks):
             self._ledger.resize(index, blocks)
@@ -298,6 +308,18 @@ def _with_int_window(operation: str, index: int, spec: LayerSpec) -> LayerSpec:
         return spec
     window = expect_count(operation, f"layers[{index}].window", spec.window, least=1)
     return dataclasses.replace(spec, window=window)
+
+
+def _pair(operation: str, layer: int, entry: Any) -> tuple[mx.array, mx.array | None]:
+    is_stacked = isinstance(entry, mx.array) and entry.ndim == 4
+    if (is_stacked or isinstance(entry, Sequence)) and len(entry) == 2:
+        return entry[0], entry[1]
+    found = type(entry).__name__ + (f" of {len(entry)}" if isinstance(entry, Sequence) else "")
+    raise argument_error(
+        operation,
+        f"contents[{layer}] must be a pair, (keys, values) as PagedSequence.read gives it, or "
+        f"(keys, None) for a latent layer, but is one {found}.",
+    )
 
 
 def _check_contents(

@@ -11,6 +11,7 @@ from .._base.options import PoolDtype
 from .._ops.pool import KVPool
 from .allocator import Blocks
 from .layer_spec import LayerSpec
+from .states import compact_copy
 
 Bytes = NDArray[np.uint8]
 PoolIndex = tuple[slice | NDArray[np.intp], slice, slice]  # blocks, heads and slots
@@ -85,13 +86,18 @@ class Pools(dict[int, KVPool]):
                 self._map(layer)
         mx.clear_cache()  # the old buffers have sizes that nothing will ask for again
 
-    def abandon_pending(self) -> None:
-        """Forgets the reads and writes that were not evaluated. The others are in the buffers."""
+    def abandon_pending(self, capacity: int) -> None:
+        """Forgets the reads and writes that were not evaluated. The others are in the buffers.
+
+        The pools move to copies. A caller may still evaluate part of what was forgotten, and that
+        must not write to blocks that other sequences have taken since.
+        """
         for layer in list(self):
             if layer in self._evaluated:
-                self[layer]._arrays = self._evaluated[layer]
+                self[layer]._arrays = list(map(compact_copy, self._evaluated[layer]))
             else:
                 del self[layer]
+        self.resize(capacity)
 
     def map_to_host(self) -> None:
         """From now on `read_stored` and `write_stored` work, on any thread and without MLX."""

@@ -112,6 +112,8 @@ class PagedSequence:
         A latent one gives its keys and their first dims.
         """
         self._ledger.claim()
+        if self._key not in self._ledger.stepping:
+            self._ledger.drop_failed()
         group, table = self._in_layer("PagedSequence.read", layer)
         self._ledger.flush()
         pool = group.pools.get(layer) or group.pools.make(layer, 0)
@@ -145,11 +147,7 @@ class PagedSequence:
         if self._lease is None:
             raise ValueError(f"[{operation}] The sequence has been freed.")
         if (holding := self._ledger.holdings.get(self._key)) is None:
-            raise RuntimeError(
-                f"[{operation}] The sequence is lost: another thread left its last step "
-                "unevaluated, and MLX evaluates arrays only on the thread that made them. Start a "
-                "new one, and call mx.eval before a sequence changes threads."
-            )
+            raise RuntimeError(f"[{operation}] The sequence is lost: {self._key.loss}")
         return holding
 
     def _in_layer(self, operation: str, layer: int) -> tuple[BlockGroup, BlockTable]:

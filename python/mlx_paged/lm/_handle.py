@@ -1,5 +1,6 @@
 """Putting a model on paged caches, and taking it off."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -190,7 +191,9 @@ class Handle:
             self._put_back(vars(model))
         if not _installed:
             _hooks.detach(model)
-        self.manager.shrink()
+        # This evaluates what a pass left, whose failure must not hide the caller's own exception.
+        with contextlib.suppress(RuntimeError):
+            self.manager.shrink()
 
     def __enter__(self) -> "Handle":
         return self
