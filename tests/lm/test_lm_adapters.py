@@ -22,6 +22,8 @@ import mlx_paged as mp
 from benchmarks.harness import with_peak_bytes
 from benchmarks.lm import latent as benchmark
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*int8 gives a token's latent")
+
 PIECE_BYTES = "mlx_paged.lm._adapters.latent._PIECE_BYTES"
 
 

@@ -8,7 +8,16 @@ import threading
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from lm_support import alone, assert_agree, batched, feed, make_model, make_prompt, stock_alone
+from lm_support import (
+    SPARSE,
+    alone,
+    assert_agree,
+    batched,
+    feed,
+    make_model,
+    make_prompt,
+    stock_alone,
+)
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import deepseek_v3, llama
 from mlx_lm.models.cache import (
@@ -210,3 +219,43 @@ def test_a_pass_that_fails_to_evaluate_spoils_nothing_else(install, uninstalls_a
             model(mx.array([[4]]), cache=cache)
     handle.uninstall()
     assert handle.reserved_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "advised"),
+    [("deepseek_v3", "fp8"), ("gemma2", "int8"), ("stablelm", "int8"), ("phi", "int8")],
+)
+def test_kv_bits_is_refused_only_from_where_stock_caches_fail_too(install, family, advised):
+    model, prompt = make_model(family), make_prompt(5)
+    model.set_dtype(mx.float16 if family == "phi" else mx.float32)
+    install(model)
+    assert_agree(alone(model, prompt, 2, kv_bits=8), alone(model, prompt, 2))
+    with pytest.raises(ValueError, match=f"kv_bits=8.*kv_cache_dtype='{advised}'"):
+        alone(model, prompt, 4, kv_bits=8, quantized_kv_start=7)
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_options_of_sparse_models(install, family):
+    expected, prompt = stock_alone(family, 12), make_prompt(12)
+    with install(model := make_model(family)):
+        assert_agree(alone(model, prompt, kv_bits=8, quantized_kv_start=0), expected)
+        with pytest.raises(ValueError, match=r"give lm\.install max_bytes") as refusal:
+            make_prompt_cache(model, 128)
+    assert "eviction" not in str(refusal.value)
+
+
+def test_max_kv_size_applies_where_no_layer_is_paged(install):
+    model, prompt = make_model("plamo"), make_prompt(12)
+    expected = alone(model, prompt, 3, max_kv_size=8)
+    with pytest.warns(UserWarning, match="No layer can be paged"):
+        install(model)
+    assert make_prompt_cache(model, 8)[0].max_size == 8
+    assert_agree(alone(model, prompt, 3, max_kv_size=8), expected)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])
+@pytest.mark.parametrize("family", ["deepseek_v3", *SPARSE, "llama"])
+def test_int8_warns_of_latents_with_rotary_dims(install, recwarn, family, kv_cache_dtype):
+    install(make_model(family), kv_cache_dtype=kv_cache_dtype)
+    advice = [w for w in recwarn if "Use kv_cache_dtype='fp8'" in str(w.message)]
+    assert len(advice) == (kv_cache_dtype == "int8" and family.startswith("deepseek"))

@@ -9,7 +9,7 @@ from .._kv.batch import narrowest
 from .._kv.eviction import refuse_positional
 from . import _dense
 from ._rows import Rows, Step
-from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as
+from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as, rounded
 from ._trees import leaves
 
 
@@ -117,6 +117,9 @@ class PagedCache:
     def held_tokens(self) -> int:
         return max(map(len, self.rows.sequences), default=0)
 
+    def note_conversion(self) -> None:
+        """Only `install` needs to know that a model converts its keys."""
+
     # What generators call.
 
     @property
@@ -191,7 +194,7 @@ class PagedCache:
                 f"[mlx_paged.lm] At install the layer's {name} had {size[0]} heads of {size[1]} in "
                 f"{stored}, but now they are {rows.shape} in {dtype}. Uninstall, and install again."
             )
-        return rows if dtype == stored else rows.astype(stored)
+        return rows if dtype == stored else rounded(rows, stored)
 
     def _derive(self, name: Any, make: Any) -> "PagedCache":
         return PagedCache(self.rows.derive(self.layer, name, make), self.layer)

@@ -16,6 +16,7 @@ from mlx_lm.models import cache as stock
 from . import _checksums
 from ._cache import PagedCache, paged_leaves
 from ._rows import Installation, Rows
+from ._stand_ins import rounded
 from ._trees import leaves, map_leaves
 
 # An entry of a file's free-form metadata. Files without it load too.
@@ -79,10 +80,11 @@ def from_stock(
 
     if length := max(lengths, default=0):
         manager = installation.manager
-        contents = [
-            installation.layouts[layer].to_pool(manager.layers[layer], *_contents(found[number]))
-            for number, layer in layers.items()
-        ]
+        contents = []
+        for number, layer in layers.items():
+            spec = manager.layers[layer]
+            keys, values = (rounded(rows, spec.dtype) for rows in _contents(found[number]))
+            contents.append(installation.layouts[layer].to_pool(spec, keys, values))
         sequence = manager.restore(length, contents)
     else:
         sequence = installation.manager.new_sequence()

@@ -44,7 +44,8 @@ def install(
 
     Args:
         model: From ``mlx_lm.load``, in the type that it will run in.
-        kv_cache_dtype: ``"auto"`` for the model's type, ``"int8"`` or ``"fp8"``.
+        kv_cache_dtype: ``"auto"`` for the model's type, ``"int8"`` or ``"fp8"``. With latent
+            attention, prefer ``"fp8"`` to ``"int8"``.
         block_size: Tokens per block.
         max_bytes: The most that the paged layers and recurrent states may hold together. Past it,
             :class:`OutOfBlocksError` is raised. Default: as for :class:`BlockManager`.
@@ -70,13 +71,13 @@ def install(
     except (TypeError, ValueError) as error:
         raise argument_error("lm.install", detail_of(error), type(error)) from None
 
-    blank = _hooks.stock.make_prompt_cache(model)
+    blank, evicts = _hooks.stock.make_prompt_cache(model), eviction is not None
     _hooks.attach(model)
     try:
-        found = survey(model, blank, evicts=eviction is not None)
+        found = survey(model, blank, evicts)
         options["states"] = found.states
         manager = _sharding.make_manager(model, list(found.specs.values()), options)
-        handle = Handle(model, blank, found, manager)
+        handle = Handle(model, blank, found, manager, evicts)
     finally:
         if not _installed:
             _hooks.detach(model)
@@ -90,20 +91,36 @@ def install(
         warnings.warn(
             "[lm.install] Every paged layer has a window, so eviction has no effect.", stacklevel=2
         )
+    if kv_cache_dtype == "int8" and handle._installation.has_rotary_latents:
+        warnings.warn(
+            "[lm.install] int8 gives a token's latent and its rotary dims one scale, so attention "
+            "is inaccurate where either is much the larger. Use kv_cache_dtype='fp8'.",
+            stacklevel=2,
+        )
     return handle
 
 
 class Handle:
     """A model that runs on paged caches. :func:`install` makes it."""
 
-    def __init__(self, model: Any, blank: list[Any], found: Survey, manager: BlockManager) -> None:
+    def __init__(
+        self, model: Any, blank: list[Any], found: Survey, manager: BlockManager, evicts: bool
+    ) -> None:
         # The model holds the handle. Without a cycle, dropping the model frees it at once.
         self._model = weakref.ref(model)
         self._blank, self._survey = blank, found
         self._layers = {leaf: layer for layer, leaf in enumerate(found.specs)}
         self._owners = [index for index, cache in enumerate(blank) for _ in leaves([cache])]
         fingerprint = functools.partial(_fingerprint, self._model)
-        self._installation = Installation(manager, found.layouts, bool(found.reasons), fingerprint)
+        self._installation = Installation(
+            manager,
+            found.layouts,
+            bool(found.reasons),
+            fingerprint,
+            evicts=evicts,
+            has_indexer=found.has_indexer,
+            handles_contents=found.handles_contents,
+        )
 
         def make_cache() -> list[Any]:
             return self._adopt(copy.deepcopy(blank))

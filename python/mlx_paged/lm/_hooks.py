@@ -3,6 +3,7 @@
 Each replacement passes whatever is not paged on to the original.
 """
 
+import copy
 import functools
 import sys
 import types
@@ -51,13 +52,20 @@ def _attention(
 
 
 def _make_prompt_cache(model: Any, max_kv_size: int | None = None) -> Any:
-    if max_kv_size is not None and handle_of(model):
-        raise ValueError(
-            f"[mlx_paged.lm] max_kv_size={max_kv_size} cannot apply to paged caches. Give "
-            f"lm.install eviction=mp.Eviction({max_kv_size}) to drop tokens, or max_bytes to bound "
-            "their memory."
-        )
-    return stock.make_prompt_cache(model, max_kv_size)
+    if max_kv_size is None or not (handle := handle_of(model)):
+        return stock.make_prompt_cache(model, max_kv_size)
+    if not handle.paged_layers:
+        # mlx-lm ignores the size if a model has `make_cache`, and a copy lacks ours.
+        return stock.make_prompt_cache(copy.copy(model), max_kv_size)
+    advice = "max_bytes to bound their memory"
+    if handle._installation.has_indexer:
+        advice += ": sparse attention cannot drop tokens"
+    elif not handle._installation.evicts:
+        advice = f"eviction=mp.Eviction({max_kv_size}) to drop tokens, or {advice}"
+    raise ValueError(
+        f"[mlx_paged.lm] max_kv_size={max_kv_size} cannot apply to paged caches. Leave it out, "
+        f"and give lm.install {advice}."
+    )
 
 
 def _trim_prompt_cache(cache: list[Any], num_tokens: int) -> Any:
@@ -77,11 +85,16 @@ def _trim_prompt_cache(cache: list[Any], num_tokens: int) -> Any:
 def _quantize(
     prompt_cache: list[Any], quantized_kv_start: int, kv_group_size: int, kv_bits: int | None
 ) -> None:
-    if kv_bits is not None and paged_leaves(prompt_cache):
-        raise ValueError(
-            f"[mlx_paged.lm] kv_bits={kv_bits} cannot apply to paged caches. For 8 bits, which "
-            "also work in batches, use lm.install(model, kv_cache_dtype='int8')."
-        )
+    for leaf in paged_leaves(prompt_cache) if kv_bits is not None else ():
+        installation = leaf.rows.installation
+        # mlx-lm leaves short caches as they are, and those within a `CacheList`.
+        is_due = leaf.held_tokens() >= quantized_kv_start and leaf in prompt_cache
+        if is_due or not installation.handles_contents:
+            stored = "fp8" if installation.has_rotary_latents else "int8"
+            raise ValueError(
+                f"[mlx_paged.lm] kv_bits={kv_bits} cannot apply to paged caches. For 8 bits, which "
+                f"also work in batches, use lm.install(model, kv_cache_dtype={stored!r})."
+            )
     stock.maybe_quantize_kv_cache(prompt_cache, quantized_kv_start, kv_group_size, kv_bits)
 
 
@@ -91,7 +104,12 @@ def _insert(
 ) -> Any:
     """Stock caches cannot share a batch with paged ones, so they move into blocks first."""
     if caches and (handle := handle_of(self.model)):
-        caches = [None if given is None else handle._adopt(given) for given in caches]
+        caches = [
+            handle._adopt(given)
+            if given is not None and (handle.paged_layers or paged_leaves(given))
+            else given
+            for given in caches
+        ]
     return _stock_insert(self, segments, max_tokens, caches, *args, **kwargs)
 
 

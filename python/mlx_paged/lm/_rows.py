@@ -27,7 +27,18 @@ class Installation:
     layouts: Sequence[Layout]  # of the manager's layers
     has_stock_layers: bool
     fingerprint: Callable[[], str]
+    evicts: bool = False
+    has_indexer: bool = False
+    # Whether the model does more with its keys and values than pass them on. Then mlx-lm cannot
+    # quantise them either, but `kv_bits` is harmless until it tries.
+    handles_contents: bool = False
     is_installed: bool = True
+
+    @property
+    def has_rotary_latents(self) -> bool:
+        """Such a token's two parts may differ much in size, and int8 gives them one scale."""
+        layers = self.manager.layers
+        return any(s.latent and s.v_head_dim not in (None, s.head_dim) for s in layers)
 
     def expect_installed(self) -> None:
         if not self.is_installed:

@@ -31,6 +31,7 @@ class Spy(Tracer):
     spec: LayerSpec
     layout = PLAIN
     adapted_call: AdaptedCall | None = None
+    handles_contents = False  # whether the model does more with them than pass them on
 
     def __init__(self, window: int | None, touched: list["Spy"]) -> None:
         self.window, self._touched = window, touched
@@ -72,6 +73,9 @@ class Spy(Tracer):
     def held_tokens(self) -> int:
         return self.offset
 
+    def note_conversion(self) -> None:
+        self.handles_contents = True
+
     def size(self) -> int:
         return min(self.offset, self.window or self.offset)
 
@@ -100,15 +104,19 @@ class Spy(Tracer):
         return out
 
     def _note_adapted(self, layout: Layout, keys: mx.array, values: mx.array) -> None:
-        self.layout, self._has_attended = layout, True
+        self.layout, self._has_attended, self.handles_contents = layout, True, True
         self.update_and_fetch(keys, values)
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.adapted_call is not None and len(list(leaves([self.adapted_call.cache]))) > 1
 
     def check_adapter(self, model: Any, evicts: bool) -> None:
         if (call := self.adapted_call) is None:
             return
         specs = [spy.spec for spy in leaves([call.cache])]
         self._expect(
-            not (evicts and len(specs) > 1),
+            not (evicts and self.has_indexer),
             "its indexer selects tokens by their positions, which eviction does not keep",
         )
         try:
@@ -138,6 +146,7 @@ class Spy(Tracer):
             "its queries differ from its keys in type or in number",
         )
         self._has_attended = True
+        self.handles_contents |= queries.dtype != self.spec.dtype
         return mx.zeros((*queries.shape[:3], self.spec.v_head_dim or 0), queries.dtype)
 
     def _expect(self, condition: bool, reason: str) -> None:

@@ -14,6 +14,11 @@ def is_stored_as(dtype: mx.Dtype, stored: mx.Dtype) -> bool:
     return dtype == stored or dtype == mx.float32
 
 
+def rounded(rows: mx.array, stored: mx.Dtype) -> mx.array:
+    """Rows of a type that cannot be stored stay as they are, for the caller to refuse."""
+    return rows.astype(stored) if is_stored_as(rows.dtype, stored) else rows
+
+
 class CausalMask:
     __slots__ = ("window",)
 
@@ -25,6 +30,8 @@ class Attender(Protocol):
     def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array: ...
 
     def held_tokens(self) -> int: ...
+
+    def note_conversion(self) -> None: ...
 
 
 class Cached:
@@ -48,6 +55,7 @@ class Cached:
         """Some models ask for float32 scores in this way, and the kernels' always are."""
         if not is_stored_as(dtype, self.dtype):
             raise TypeError(f"a paged cache cannot round its contents to {dtype}")
+        self.layer.note_conversion()
         return type(self)(self.layer, self._newest.astype(dtype))
 
 

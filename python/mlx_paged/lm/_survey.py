@@ -27,6 +27,8 @@ class Survey(NamedTuple):
     reasons: dict[int, str]
     layouts: list[Layout]  # in the order of `specs`
     states: list[StateSpec]  # of one sequence, as mlx-lm holds them: with a batch axis of 1
+    has_indexer: bool = False
+    handles_contents: bool = False  # as in `Spy`
 
 
 def survey(model: Any, stock_caches: list[Any], evicts: bool) -> Survey:
@@ -54,7 +56,14 @@ def survey(model: Any, stock_caches: list[Any], evicts: bool) -> Survey:
                     del windows[number]
         else:
             specs = {number: spy.spec for number, spy in spies.items()}
-            return Survey(specs, reasons, [spy.layout for spy in spies.values()], _states(caches))
+            return Survey(
+                specs,
+                reasons,
+                [spy.layout for spy in spies.values()],
+                _states(caches),
+                has_indexer=any(spy.has_indexer for spy in spies.values()),
+                handles_contents=any(spy.handles_contents for spy in spies.values()),
+            )
     return Survey({}, reasons, [], [])
 
 
