@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .._kv.batch import narrowest
 from .._kv.eviction import refuse_positional
-from . import _dense
+from . import _dense, _masks
 from ._rows import Rows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as, rounded
 from ._trees import leaves
@@ -60,6 +60,19 @@ class PagedCache:
 
     # What adapters and our attention function call.
 
+    def checked_mask(self, mask: Any, batch: int, heads: int, width: int) -> CausalMask | mx.array:
+        """Adapters ask before they store, so that a refusal leaves the cache usable."""
+        if type(mask) is CausalMask:
+            return mask
+        window = self.spec.window
+        if (isinstance(mask, str) and mask == "causal") or (mask is None and width == 1):
+            return CausalMask(window)
+        before = self.held_tokens() if window is None else window - 1
+        array = _masks.as_array(mask, (batch, heads, width), before + width)
+        if self.rows.installation.evicts and window is None:
+            refuse_positional("mlx_paged.lm", self.layer, mask=array)
+        return array
+
     def store(self, keys: mx.array, values: mx.array | None = None) -> None:
         """Begins the layer's step. A latent layer has no `values`."""
         rows, layer = self.rows, self.layer
@@ -86,28 +99,24 @@ class PagedCache:
         if (dtype := queries.dtype) != self.spec.dtype:
             queries = queries.astype(self.spec.dtype)
             return self.attend(queries, scale, mask, sinks, **options).astype(dtype)
-        if type(mask) is CausalMask:
-            window, mask = mask.window, None
-        elif isinstance(mask, mx.array) and not options:
-            window = None
-        else:
-            allowed = f", to go with {', '.join(options)}" if options else " or an array"
-            raise ValueError(
-                f"[mlx_paged.lm] The mask must be the cache's own{allowed}, but is {mask!r}."
-            )
+        if type(mask) is not CausalMask:
+            mask = self.checked_mask(mask, *queries.shape[:3])
+        window, mask = (mask.window, None) if type(mask) is CausalMask else (None, mask)
         step, layer, sequences = self.step, self.layer, self.rows.sequences
         batch = step.batch
-        if mask is not None or (
+        if mask is not None and options:  # which MLX's attention does not have
+            options.update(mask=_masks.by_position(mask, step, sequences), causal=False)
+        elif mask is not None or (
             not options
             and _dense.is_faster(sequences, self.spec, step, queries, window, sinks is not None)
         ):
             if batch.evicts(layer):
-                refuse_positional("mlx_paged.lm", layer, window=window, mask=mask)
+                refuse_positional("mlx_paged.lm", layer, window=window)
                 noted = batch.note_queries(layer, step.pack(queries), scale=scale, sinks=sinks)
                 queries = mx.depends(queries, noted)
             return _dense.attend(sequences, layer, step, queries, mask, scale=scale, sinks=sinks)
         options.update(scale=scale, sinks=sinks, window=window)
-        if step.is_decode and "key_indices" not in options:
+        if step.is_decode and mask is None and "key_indices" not in options:
             return batch.attend_decode(layer, queries, **options)
         return step.unpack(batch.attend(layer, step.pack(queries), **options))
 

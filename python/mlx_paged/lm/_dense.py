@@ -7,6 +7,7 @@ import mlx.core as mx
 from .._base import dense, tuning
 from .._kv.layer_spec import LayerSpec
 from .._kv.sequence import PagedSequence
+from . import _masks
 from ._rows import Step
 
 
@@ -43,7 +44,7 @@ def attend(
     mask: mx.array | None,
     **options: Any,
 ) -> mx.array:
-    """`mask`, if given, replaces the causal one. Its last column is the step's last token."""
+    """`mask`, if given, is from `_masks.as_array` and replaces the causal one."""
     outputs, dtype = [], queries.dtype
     if mask is not None and mask.dtype == mx.float32:
         queries = queries.astype(mx.float32)  # MLX takes no mask that is wider than the result
@@ -51,13 +52,11 @@ def attend(
         if count == 0:
             continue
         keys, values = (rows.swapaxes(0, 1)[None] for rows in sequence.read(layer))
-        held = keys.shape[2]
         own_mask: mx.array | str = "causal"
         if mask is not None:
-            full = mx.broadcast_to(mask, (*queries.shape[:3], mask.shape[-1]))
-            own_mask = full[row : row + 1, :, :count, : mask.shape[-1] - step.width + count]
-            seen = min(held, own_mask.shape[-1])
-            keys, values, own_mask = keys[:, :, -seen:], values[:, :, -seen:], own_mask[..., -seen:]
+            own_mask = _masks.of_row(mask, step, row, keys.shape[2])[None]
+            seen = own_mask.shape[3]
+            keys, values = keys[:, :, -seen:], values[:, :, -seen:]
         own_queries = queries[row : row + 1, :, :count]
         out = mx.fast.scaled_dot_product_attention(
             own_queries, keys, values, mask=own_mask, **options

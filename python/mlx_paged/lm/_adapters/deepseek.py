@@ -9,7 +9,7 @@ from .._cache import PagedCache
 from .._layouts import LATENT, UNUSED_VALUES
 from . import latent
 from .adapter import Adapter, join_heads, split_heads
-from .selection import index_scores, store_index_keys
+from .selection import index_scores, mask_for_all_heads, store_index_keys
 
 
 def _queries(module: Any, x: mx.array) -> Any:
@@ -31,6 +31,7 @@ def _heads(
 ) -> Any:
     """Stores the new tokens, and returns the output of each head, `[batch, heads, tokens, Dv]`."""
     q = split_heads(queries, module.qk_nope_head_dim + module.qk_rope_head_dim)
+    mask = cache.checked_mask(mask, *q.shape[:3])
     if query_scale is not None:
         q = q * query_scale
     q_content, q_rotary = mx.split(q, [module.qk_nope_head_dim], axis=3)
@@ -76,7 +77,7 @@ def _bailing(module: Any, x: mx.array, mask: Any, cache: PagedCache) -> Any:
 def _sparse(module: Any, x: mx.array, mask: Any, cache: Any) -> Any:
     indexer, options = module.indexer, dict[str, Any]()
     index: PagedCache = cache[1]
-    offset = index.offset
+    offset, mask = index.offset, mask_for_all_heads(index, mask, x)
     compressed_queries = module.q_a_layernorm(module.q_a_proj(x))
     keys = indexer.rope(indexer.k_norm(indexer.wk(x))[:, None], offset=offset)
     queries = store_index_keys(index, keys, module.q_b_proj(compressed_queries))
@@ -85,7 +86,8 @@ def _sparse(module: Any, x: mx.array, mask: Any, cache: Any) -> Any:
         q = index.step.pack(indexer.rope(q, offset=offset))
         # The model scales the weights by a positive constant too, which changes no ranking.
         weights = index.step.pack(split_heads(indexer.weights_proj(x), 1)).squeeze(2)
-        best = mx.argpartition(index_scores(index, q, weights), -count, axis=1)[:, None, -count:]
+        scores = index_scores(index, q, weights, mask)
+        best = mx.argpartition(scores, -count, axis=1)[:, None, -count:]
         options["key_indices"] = best.astype(mx.int32)
     return module.o_proj(join_heads(_heads(module, x, queries, mask, cache[0], **options)))
 

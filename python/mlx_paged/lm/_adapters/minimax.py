@@ -8,7 +8,7 @@ import mlx.core as mx
 from .._cache import PagedCache
 from .._layouts import LATENT, PLAIN
 from .adapter import Adapter, join_heads, split_heads
-from .selection import index_scores, store_index_keys
+from .selection import index_scores, mask_for_all_heads, store_index_keys
 
 
 def _forward(module: Any, x: mx.array, mask: Any, cache: Any) -> Any:
@@ -21,16 +21,20 @@ def _forward(module: Any, x: mx.array, mask: Any, cache: Any) -> Any:
     q, k = (module.rope(rows, offset=offset) for rows in (q, k))
     if module.is_sparse_attn:
         index: PagedCache = cache[1]
+        mask = mask_for_all_heads(index, mask, x)
         keys = module.index_k_norm(module.index_k_proj(x))[:, None]
         q = store_index_keys(index, module.index_rope(keys, offset=offset), q)
         if index.held_tokens() > module.index_topk_blocks * module.index_block_size:
-            blocks = _best_blocks(module, x, offset, index)
+            blocks = _best_blocks(module, x, offset, mask, index)
             options = {"key_indices": blocks, "key_span": module.index_block_size}
+    mask = main.checked_mask(mask, *q.shape[:3])
     main.store(k, v)
     return module.o_proj(join_heads(main.attend(q, module.scale, mask, **options)))
 
 
-def _best_blocks(module: Any, x: mx.array, offset: int | mx.array, index: PagedCache) -> mx.array:
+def _best_blocks(
+    module: Any, x: mx.array, offset: int | mx.array, mask: Any, index: PagedCache
+) -> mx.array:
     """`[real tokens, KV heads, K]`. A block counts as much as its best key."""
     span, count = module.index_block_size, module.index_topk_blocks
     q = module.index_q_norm(split_heads(module.index_q_proj(x), module.index_head_dim))
@@ -39,7 +43,7 @@ def _best_blocks(module: Any, x: mx.array, offset: int | mx.array, index: PagedC
     signs = mx.broadcast_to(mx.array([1.0, -1.0]), (len(q), 2))
     by_head = []
     for head in range(q.shape[1]):
-        scores = index_scores(index, mx.stack([q[:, head], -q[:, head]], axis=1), signs)
+        scores = index_scores(index, mx.stack([q[:, head], -q[:, head]], axis=1), signs, mask)
         scores = mx.pad(scores, [(0, 0), (0, -scores.shape[1] % span)], constant_values=-mx.inf)
         by_head.append(mx.unflatten(scores, 1, (-1, span)).max(axis=2))
     scores = mx.stack(by_head, axis=1)
