@@ -149,8 +149,8 @@ def handles(arrays: Iterable[mx.array]) -> tuple[mx.array, ...]:
 def compact_copy(array: mx.array) -> mx.array:
     """Once it is evaluated, a copy of a slice no longer keeps the whole batch alive."""
     # mx.contiguous would share a buffer that is only a few pages too large.
-    flat = array.reshape(-1)
-    return mx.concatenate([flat, flat[:0]]).reshape(array.shape)
+    rows = mx.atleast_1d(array)  # not flat: an axis holds fewer than 2^31 elements, a pool may not
+    return mx.concatenate([rows, rows[:0]]).reshape(array.shape)
 
 
 def _decrement(counts: Counter[Bundle], bundle: Bundle) -> None:
