@@ -18,7 +18,7 @@ mx::array check_sequences(
   const mx::array sequences = queue.scratch({count, sizeof(Sequence) / sizeof(int)}, mx::int32);
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
-        "plan/check_sequences.h", "check_sequences", threads,
+        "attention/check_sequences.h", "check_sequences", threads,
         {{constant::use_cu_seqlens, arrays.cu_seqlens_q.has_value()},
          {constant::use_tree_mask, arrays.options.tree_mask.has_value()},
          {constant::use_block_table, arrays.block_tables.has_value()},

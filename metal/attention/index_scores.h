@@ -2,8 +2,8 @@
 
 #pragma once
 
+#include "attention/check_sequences.h"
 #include "attention/held_keys.h"
-#include "plan/check_sequences.h"
 
 // Adds this lane's head in `row_tile` to the sums.
 template <int STEPS, typename Own>

@@ -2,9 +2,9 @@
 
 #pragma once
 
+#include "attention/check_sequences.h"
 #include "attention/held_keys.h"
 #include "attention/score_rules.h"
-#include "plan/check_sequences.h"
 
 // Adds the weights of this lane's query in `row_tile` to the sums. `lse` is in base 2.
 template <bool SEES_ALL, int STEPS, typename Own>

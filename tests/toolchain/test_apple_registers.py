@@ -68,7 +68,8 @@ def test_output_without_a_listing_is_an_error():
         ("fp8 64 drafts", 9, 16, False),
         ("int8 128 prefill", 16, 32, True),
         ("float32 128 prefill", 99, 16, True),
-        ("float16 576 decode x16", 99, 16, True),
+        ("float16 576 decode x20", 1, 16, False),
+        ("float16 128 prefill, biased", 99, 16, True),
     ],
 )
 def test_limits_on_spills(family: str, stores: int, keys: int, passes: bool):
