@@ -22,8 +22,14 @@ include(cmake/mlx.cmake)
 
 add_subdirectory(cpp/cpu)
 
-file(GLOB sources CONFIGURE_DEPENDS cpp/bindings/*.cpp cpp/gpu/*.cpp cpp/ops/*.cpp)
-nanobind_add_module(_ext NB_STATIC NB_DOMAIN mlx NOMINSIZE ${sources})
+nanobind_add_module(_ext NB_STATIC NB_DOMAIN mlx NOMINSIZE)
+# Most of a file's time goes to MLX's headers, so each of these folders is compiled as one.
+set_target_properties(_ext PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder bindings gpu ops)
+  file(GLOB sources CONFIGURE_DEPENDS cpp/${folder}/*.cpp)
+  target_sources(_ext PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 target_link_libraries(_ext PRIVATE mlx mlx_paged_cpu)
 target_compile_options(_ext PRIVATE -O2)
 

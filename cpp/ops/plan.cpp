@@ -42,7 +42,7 @@ class PlanAttention final : public Operation {
   gpu::PlanLayout layout_;
 };
 
-std::string describe(const BatchParams& batch, bool has_cu_seqlens) {
+std::string describe_batch(const BatchParams& batch, bool has_cu_seqlens) {
   return std::to_string(batch.num_queries) + " queries of " + std::to_string(batch.num_sequences) +
          " sequences, " + std::to_string(batch.num_kv_heads * batch.group) + " query heads, " +
          std::to_string(batch.num_kv_heads) + " KV heads and " + (has_cu_seqlens ? "" : "no ") +
@@ -100,8 +100,8 @@ bool fits(const gpu::PlanLayout& layout, const BatchParams& batch, bool has_cu_s
 void check_plan(const Call& call, const Plan& plan, const BatchParams& batch, bool has_cu_seqlens) {
   if (!fits(plan.layout, batch, has_cu_seqlens)) {
     call.fail(
-        "plan was made for ", describe(plan.layout.batch, plan.layout.has_cu_seqlens),
-        ", but the call has ", describe(batch, has_cu_seqlens));
+        "plan was made for ", describe_batch(plan.layout.batch, plan.layout.has_cu_seqlens),
+        ", but the call has ", describe_batch(batch, has_cu_seqlens));
   }
   if (plan.items.dtype() != mx::int32 || plan.items.shape() != plan.layout.list_shape()) {
     call.fail("plan must be as plan_attention returned it");

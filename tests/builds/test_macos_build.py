@@ -78,7 +78,10 @@ def extension(build):
 
 def test_compiles_all_but_the_other_launchers(build):
     commands = json.loads((build / "compile_commands.json").read_text())
-    left_out = set((ROOT / "cpp").rglob("*.cpp")) - {Path(entry["file"]) for entry in commands}
+    compiled = {Path(entry["file"]) for entry in commands}
+    for unity in [path for path in compiled if path.name.startswith("unity_")]:
+        compiled.update(map(Path, re.findall(r'#include "(.*)"', unity.read_text())))
+    left_out = set((ROOT / "cpp").rglob("*.cpp")) - compiled
     assert {path.parent.name for path in left_out} == {"cuda", "simulator"}
 
 

@@ -1,6 +1,7 @@
 """mlx-lm's caches in a prefix cache, and its recurrent states in the budget."""
 
 import concurrent.futures
+import gc
 
 import mlx.core as mx
 import pytest
@@ -66,6 +67,7 @@ def test_what_is_counted_is_what_mlx_holds(fast_backend, install):
     """Ten caches are kept from a batch of 16."""
     # A GPU's allocator rounds each buffer up to pages of 16 KB, so there the states must be larger.
     model = make_model("falcon_h1", mamba_d_state=1024 if fast_backend == "cpu" else 32768)
+    gc.collect()  # or what earlier tests left could be freed meanwhile
     mx.synchronize()
     before, handle = mx.get_active_memory(), install(model)
     generator = BatchGenerator(model, stream=stream(), prefill_batch_size=16)

@@ -11,12 +11,19 @@ from mlx_paged._testing.problems import pack_keys, random_problem
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-@pytest.mark.parametrize("block_size", [8, 16, 32])
-@pytest.mark.parametrize("head_dim", [64, 80, 96, 112, 128, 192, 256])
+HEAD_SIZES = [64, 80, 96, 112, 128, 192, 256]
+
+
+@pytest.mark.parametrize("head_dim", HEAD_SIZES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=ids)
-def test_tuned_matrix(dtype, head_dim, block_size):
-    sizes = {"head_dim": head_dim, "block_size": block_size}
-    check(random_problem([1, 45, 530], dtype=dtype, heads=3, kv_heads=1, **sizes))
+def test_tuned_matrix(backend, dtype, head_dim):
+    block_sizes = [16, 8, 32]
+    if backend == "simulator":
+        # Each kernel takes it seconds to compile. Every pair of the three sizes still meets.
+        block_sizes = [block_sizes[(DTYPES.index(dtype) + HEAD_SIZES.index(head_dim)) % 3]]
+    for block_size in block_sizes:
+        sizes = {"head_dim": head_dim, "block_size": block_size}
+        check(random_problem([1, 45, 530], dtype=dtype, heads=3, kv_heads=1, **sizes))
 
 
 @pytest.mark.parametrize(

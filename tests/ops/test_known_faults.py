@@ -60,7 +60,8 @@ def test_empty_states_merge_without_nan(backend):
 def test_offsets_past_32_bits(backend, monkeypatch):
     monkeypatch.delenv("MLX_PAGED_SIMULATE_DEVICE_RACES")  # its records would dwarf the cache
     blocks = 2**31 // (16 * 64) + 2
-    needed = blocks * 16 * 64 * 2
+    needed = blocks * 16 * 64
+    scales = {"k_scale": 1.0, "v_scale": 1.0}  # int8 takes half the memory to get that far
     limit = mx.device_info(mx.gpu).get("max_buffer_length", needed) if backend == "gpu" else needed
     if limit < needed:
         pytest.skip("this GPU cannot hold so large a buffer")
@@ -69,14 +70,15 @@ def test_offsets_past_32_bits(backend, monkeypatch):
     k_cache, v_cache = mp.reshape_and_cache(
         ones[..., :8],
         7 * ones,
-        mx.zeros((blocks, 1, 16, 8), mx.float16),
-        mx.zeros((blocks, 1, 16, 64), mx.float16),
+        mx.zeros((blocks, 1, 16, 8), mx.int8),
+        mx.zeros((blocks, 1, 16, 64), mx.int8),
         slot,
+        **scales,
     )
     (v_cache,) = mp.copy_blocks([v_cache], mx.array([blocks - 1]), mx.array([blocks - 2]))
     tables = mx.array([[blocks - 1], [blocks - 2], [1]])
     q = mx.zeros((3, 1, 8), mx.float16)
-    out = mp.paged_attention(q, k_cache, v_cache, tables, mx.array([1, 1, 1]))
+    out = mp.paged_attention(q, k_cache, v_cache, tables, mx.array([1, 1, 1]), **scales)
     assert out[:, 0, 0].tolist() == [7, 7, 0]
     del k_cache, v_cache
     mx.clear_cache()

@@ -1,14 +1,6 @@
-target_sources(
-  _ext
-  PRIVATE bindings.cpp
-          dispatch.cpp
-          fiber.cpp
-          launcher.cpp
-          library.cpp
-          memory.cpp
-          races.cpp
-          runtime.cpp
-          staging.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(_ext PRIVATE ${sources})
+set_source_files_properties(${sources} TARGET_DIRECTORY _ext PROPERTIES UNITY_GROUP simulator)
 target_compile_definitions(_ext PRIVATE MLX_PAGED_HAS_SIMULATOR)
 target_link_libraries(_ext PRIVATE ${CMAKE_DL_LIBS})
 

@@ -104,7 +104,12 @@ class Handle:
     """A model that runs on paged caches. :func:`install` makes it."""
 
     def __init__(
-        self, model: Any, blank: list[Any], found: Survey, manager: BlockManager, evicts: bool
+        self,
+        model: Any,
+        blank: list[Any],
+        found: Survey,
+        manager: BlockManager,
+        evicts: bool = False,
     ) -> None:
         # The model holds the handle. Without a cycle, dropping the model frees it at once.
         self._model = weakref.ref(model)
