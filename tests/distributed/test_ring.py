@@ -78,14 +78,9 @@ def ring(start, tmp_path):
     return ring
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
-    ("ranks", "program"),
-    [
-        (2, ("attention_ranks.py", "agree")),
-        (3, ("attention_ranks.py", "agree")),
-        (2, ("model_ranks.py",)),
-    ],
-    ids=["attention-2", "attention-3", "model-2"],
+    "program", [("attention_ranks.py", "agree"), ("model_ranks.py",)], ids=["attention", "model"]
 )
 def test_ranks_give_the_result_of_one_process(ring, ranks, program):
     outputs = ring(ranks, HERE / program[0], *program[1:])

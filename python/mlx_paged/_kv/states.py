@@ -149,7 +149,8 @@ def handles(arrays: Iterable[mx.array]) -> tuple[mx.array, ...]:
 def compact_copy(array: mx.array) -> mx.array:
     """Once it is evaluated, a copy of a slice no longer keeps the whole batch alive."""
     # mx.contiguous would share a buffer that is only a few pages too large.
-    rows = mx.atleast_1d(array)  # not flat: an axis holds fewer than 2^31 elements, a pool may not
+    # Not flattened: an axis holds fewer than 2^31 elements, and a pool may have more.
+    rows = array if array.ndim else array[None]
     return mx.concatenate([rows, rows[:0]]).reshape(array.shape)
 
 
