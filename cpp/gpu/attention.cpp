@@ -13,7 +13,6 @@ struct PreparedPass {
   Kernel kernel;
   PassLayout layout;
   bool follows_plan;
-  bool packs_mask;
 };
 
 // One call, or one piece of it.
@@ -33,8 +32,8 @@ struct AttentionCall {
   bool selects() const { return arrays.options.key_indices.has_value(); }
 
   // A decode's rows are too few to repay the launch, and selected keys are no neighbours.
-  bool packs_mask(const Tiles& tiles) const {
-    return tiles.staged_keys > 0 && request.has_cu_seqlens && !selects() && can_pack_mask(params);
+  bool packs_mask(bool is_staged) const {
+    return is_staged && request.has_cu_seqlens && !selects() && can_pack_mask(params);
   }
 
   AttentionParams params_for(bool packs_mask) const {
@@ -56,7 +55,8 @@ struct AttentionCall {
     const int block_size =
         arrays.block_tables && (size == 8 || size == 16 || size == 32) ? size : 0;
     const int threads = tiles.simdgroups * kSimdSize;
-    FunctionConstants constants = attention_features(params_for(packs_mask(tiles)), arrays);
+    FunctionConstants constants =
+        attention_features(params_for(packs_mask(tiles.staged_keys > 0)), arrays);
     constants.insert(
         constants.end(), {{constant::use_partitioning, layout.work.max_merges > 0},
                           {constant::use_work_list, bool(layout.has_list)},
@@ -103,17 +103,15 @@ struct AttentionCall {
   PreparedPass prepare(Pass pass, const PassLayout* planned) const {
     PassLayout layout{};
     bool follows_plan = false;
-    bool packs = false;
     Kernel kernel = queue.fit(kMostSimdgroups * kSimdSize, [&](int most_threads) {
       const Tiles tiles = choose_tiles(
           limits, request.head, pass.usual_rows, !request.has_cu_seqlens || selects(),
           most_threads / kSimdSize);
       follows_plan = planned && planned->work.tile_rows == tiles.rows();
       layout = follows_plan ? *planned : lay_out(pass, tiles);
-      packs = packs_mask(tiles);
       return kernel_for(tiles, layout);
     });
-    return {std::move(kernel), layout, follows_plan, packs};
+    return {std::move(kernel), layout, follows_plan};
   }
 
   // A plan is followed in all passes or in none. Its lists may be from other offsets, and then
@@ -133,7 +131,8 @@ struct AttentionCall {
   }
 
   void run(const PreparedPass& pass) {
-    const auto& [kernel, layout, follows_plan, packs] = pass;
+    const auto& [kernel, layout, follows_plan] = pass;
+    const bool packs = packs_mask(kernel.staged_bytes > 0);
     const BatchParams& batch = params.batch;
     const WorkParams& work = layout.work;
     std::optional<mx::array> items;

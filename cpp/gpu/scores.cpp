@@ -39,21 +39,45 @@ mx::array check_sequences(
   return sequences;
 }
 
-// For a kernel whose simdgroups each keep `steps` steps of keys in their registers.
-Kernel key_holding_kernel(
+// A kernel whose simdgroups each keep some keys in their registers.
+struct KeyHolder {
+  Kernel kernel;
+  int64_t chunks; // of a threadgroup's keys, in a row of the result
+};
+
+KeyHolder key_holder(
     Queue& queue,
     const char* header,
     const char* function,
     const AttentionParams& params,
     const AttentionArrays& arrays,
-    int steps) {
+    int width) {
+  const int steps = held_key_steps(
+      limits_for(queue.device_info().vendor), int(arrays.q.itemsize()), params.head_dim);
   FunctionConstants constants = attention_features(params, arrays);
   constants.emplace_back(constant::use_value_scales, false);
-  return queue.fit(kDefaultThreads, [&](int threads) {
+  const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
         header, function, threads, constants, arrays.q.dtype(), params.head_dim, steps,
         params.format);
   });
+  return {kernel, ceil_div(width, kernel.threads / kSimdSize * steps * kKeysPerStep)};
+}
+
+// Launches the piece's part of a grid of `x` by `y` threadgroups.
+void launch_piece(
+    Queue& queue,
+    const Kernel& kernel,
+    auto params,
+    Buffers& buffers,
+    Piece piece,
+    int64_t x,
+    int y) {
+  params.first_threadgroup = int(piece.begin(x));
+  if (piece.asks_for_commit) {
+    queue.ask_for_commit();
+  }
+  queue.launch(kernel, params, buffers, piece.end(x) - params.first_threadgroup, y);
 }
 
 } // namespace
@@ -70,20 +94,12 @@ void sum_masses(
   const BatchParams& batch = attention.batch;
   const mx::array sequences = check_sequences(queue, attention, arrays);
 
-  const int steps = held_key_steps(
-      limits_for(queue.device_info().vendor), int(arrays.q.itemsize()), attention.head_dim);
-  const Kernel kernel = key_holding_kernel(
-      queue, "attention/scores.h", "paged_attention_scores", attention, arrays, steps);
-  const int64_t chunks = ceil_div(params.width, kernel.threads / kSimdSize * steps * kKeysPerStep);
+  const auto [kernel, chunks] = key_holder(
+      queue, "attention/scores.h", "paged_attention_scores", attention, arrays, params.width);
   const bool splits_heads = batch.num_queries / batch.num_sequences >= kQueriesPerHeadSplit;
   const int64_t threadgroups = chunks * batch.num_sequences * batch.num_kv_heads;
-  ScoreParams own = params;
-  own.first_threadgroup = int(piece.begin(threadgroups));
-  if (piece.asks_for_commit) {
-    queue.ask_for_commit();
-  }
-  queue.launch(
-      kernel, own,
+  launch_piece(
+      queue, kernel, params,
       Buffers()
           .read(arrays.q)
           .cache(arrays.k_cache, cache_access)
@@ -95,7 +111,7 @@ void sum_masses(
           .cache(arrays.k_scales, cache_access)
           .read(arrays.options.cache_indirection)
           .write(masses),
-      piece.end(threadgroups) - own.first_threadgroup, splits_heads ? batch.group : 1);
+      piece, threadgroups, splits_heads ? batch.group : 1);
 }
 
 void score_index(
@@ -110,21 +126,13 @@ void score_index(
   const BatchParams& batch = attention.batch;
   const mx::array sequences = check_sequences(queue, attention, arrays);
 
-  const int steps = held_key_steps(
-      limits_for(queue.device_info().vendor), int(arrays.q.itemsize()), attention.head_dim);
-  const Kernel kernel = key_holding_kernel(
-      queue, "attention/index_scores.h", "paged_index_scores", attention, arrays, steps);
-  const int64_t chunks = ceil_div(params.width, kernel.threads / kSimdSize * steps * kKeysPerStep);
+  const auto [kernel, chunks] = key_holder(
+      queue, "attention/index_scores.h", "paged_index_scores", attention, arrays, params.width);
   const int64_t threadgroups = chunks * batch.num_sequences;
-  IndexParams own = params;
-  own.first_threadgroup = int(piece.begin(threadgroups));
-  if (piece.asks_for_commit) {
-    queue.ask_for_commit();
-  }
   const int query_groups = std::clamp(
       (batch.num_queries - batch.num_sequences) / kQueriesPerIndexGroup, 1, kMostIndexGroups);
-  queue.launch(
-      kernel, own,
+  launch_piece(
+      queue, kernel, params,
       Buffers()
           .read(arrays.q)
           .cache(arrays.k_cache, cache_access)
@@ -133,7 +141,7 @@ void score_index(
           .read(arrays.block_tables)
           .cache(arrays.k_scales, cache_access)
           .write(scores),
-      piece.end(threadgroups) - own.first_threadgroup, query_groups);
+      piece, threadgroups, query_groups);
 }
 
 } // namespace mlx_paged::gpu
