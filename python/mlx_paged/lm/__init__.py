@@ -5,7 +5,30 @@ from importlib.util import find_spec
 if find_spec("mlx_lm") is None:
     raise ImportError("mlx_paged.lm needs mlx-lm. Install it with: pip install 'mlx-paged[lm]'")
 
+from ._engine import (
+    Completion,
+    Constraint,
+    Engine,
+    Options,
+    PromptTooLongError,
+    Request,
+    Stats,
+    Update,
+)
 from ._handle import Handle, install
-from ._search import Completion, beam_search, generate_samples
+from ._search import beam_search, generate_samples
 
-__all__ = ["Completion", "Handle", "beam_search", "generate_samples", "install"]
+__all__ = [
+    "Completion",
+    "Constraint",
+    "Engine",
+    "Handle",
+    "Options",
+    "PromptTooLongError",
+    "Request",
+    "Stats",
+    "Update",
+    "beam_search",
+    "generate_samples",
+    "install",
+]

@@ -24,7 +24,7 @@ from ._survey import Survey, survey
 from ._trees import leaves
 
 # A draft model takes its tokens back after several steps, which may have moved its window on.
-_TRIM_MARGIN = 16
+TRIM_MARGIN = 16
 
 _installed: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -63,7 +63,7 @@ def install(
         "kv_cache_dtype": kv_cache_dtype,
         "block_size": block_size,
         "max_bytes": max_bytes,
-        "trim_margin": _TRIM_MARGIN,
+        "trim_margin": TRIM_MARGIN,
         "eviction": eviction,
     }
     try:  # on a made-up layer, so that bad options are refused whatever the model is
@@ -78,6 +78,7 @@ def install(
         options["states"] = found.states
         manager = _sharding.make_manager(model, list(found.specs.values()), options)
         handle = Handle(model, blank, found, manager, evicts)
+        handle._manager_options = options
     finally:
         if not _installed:
             _hooks.detach(model)
@@ -102,6 +103,8 @@ def install(
 
 class Handle:
     """A model that runs on paged caches. :func:`install` makes it."""
+
+    _manager_options: dict[str, Any]
 
     def __init__(
         self,
@@ -222,6 +225,12 @@ class Handle:
 
     def __exit__(self, *exception: object) -> None:
         self.uninstall()
+
+    def _renew_manager(self, max_bytes: int | None) -> None:
+        """An empty manager takes the place of the present one, whose caches must not go on."""
+        options = self._manager_options | {"max_bytes": max_bytes}
+        layers = list(self.manager.layers)
+        self._installation.manager = _sharding.make_manager(_alive(self._model), layers, options)
 
     def _put_back(self, attributes: dict[str, Any]) -> None:
         """Undoes what `install` did to the model's attributes."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -10,27 +9,11 @@ from mlx_lm.generate import wired_limit
 from mlx_lm.sample_utils import make_sampler
 
 from .._base.checks import expect_count
+from ._engine import Completion, Engine, PromptTooLongError
+from ._engine.intake import encode
 from ._hooks import handle_of
-from ._sharding import synchronized_sampler
 
 Progress = Callable[[int, int], None]
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One continuation of a prompt.
-
-    Attributes:
-        text: The tokens, decoded.
-        tokens: Without the stop token.
-        logprob: The sum of the model's log probabilities, the stop token's included.
-        finish_reason: ``"stop"`` or ``"length"``.
-    """
-
-    text: str
-    tokens: list[int]
-    logprob: float
-    finish_reason: str
 
 
 class _Path(NamedTuple):
@@ -41,10 +24,22 @@ class _Path(NamedTuple):
         return _Path([*self.tokens, token], self.logprob + logprob)
 
     def complete(self, tokenizer: Any) -> Completion:
-        has_stopped = self.tokens[-1] in tokenizer.eos_token_ids
+        has_stopped = bool(self.tokens) and self.tokens[-1] in tokenizer.eos_token_ids
         tokens = self.tokens[:-1] if has_stopped else self.tokens
         reason = "stop" if has_stopped else "length"
         return Completion(tokenizer.decode(tokens), tokens, self.logprob, reason)
+
+
+class _Progress:
+    """Reports each length once, though all samples pass it."""
+
+    def __init__(self, callback: Progress | None, total: int) -> None:
+        self._callback, self._total, self._done = callback, total, -1
+
+    def report(self, done: int) -> None:
+        if self._callback and done > self._done:
+            self._done = done
+            self._callback(done, self._total)
 
 
 class _Forks:
@@ -79,8 +74,7 @@ def _checked_prompt(operation: str, model: Any, tokenizer: Any, prompt: Any, **c
     for name, value in counts.items():
         expect_count(operation, name, value, least=1)
     if isinstance(prompt, str):
-        has_start = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        prompt = tokenizer.encode(prompt, add_special_tokens=not has_start)
+        prompt = encode(tokenizer, prompt)
     tokens = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
     if not tokens or not all(isinstance(token, int) for token in tokens):
         raise ValueError(f"[{operation}] prompt must be a text or a list of tokens, and not empty.")
@@ -109,22 +103,29 @@ def generate_samples(
     tokens = _checked_prompt(
         "lm.generate_samples", model, tokenizer, prompt, num_samples=num_samples, **counts
     )
-    sampler = synchronized_sampler(model, sampler or make_sampler(temp=1.0))
     paths = [_Path([], 0.0)] * num_samples
-    with wired_limit(model):
-        forks = _Forks(model, tokens, prefill_step_size, prompt_progress_callback)
-        rows = dict.fromkeys(range(num_samples), 0)  # of each sample that goes on
-        for length in range(1, max_tokens + 1):
-            logprobs = forks.logprobs[mx.array(list(rows.values()))]
-            drawn = sampler(logprobs)
-            chosen = mx.take_along_axis(logprobs, drawn[:, None], axis=1)[:, 0]
-            for sample, token, logprob in zip(rows, _list(drawn), _list(chosen), strict=True):
-                paths[sample] = paths[sample].then(token, logprob)
-            going = [s for s in rows if paths[s].tokens[-1] not in tokenizer.eos_token_ids]
-            if not going or length == max_tokens:
-                break
-            forks.advance([rows[s] for s in going], [paths[s].tokens[-1] for s in going])
-            rows = {sample: row for row, sample in enumerate(going)}
+    progress = _Progress(prompt_progress_callback, len(tokens))
+    limits = {"max_running": num_samples, "prefill_step_size": prefill_step_size}
+    with Engine(model, None, max_prefixes=0, warm_up=False, **limits) as engine, wired_limit(model):  # type: ignore[arg-type]
+        try:
+            engine.add(
+                tokens,
+                n=num_samples,
+                max_tokens=max_tokens,
+                sampler=sampler or make_sampler(temp=1.0),
+                stop_tokens=[token for token in tokenizer.eos_token_ids if token is not None],
+            )
+        except PromptTooLongError:
+            # Where the budget is the cause, callers expect the manager's own error.
+            engine.manager.check_append([engine.manager.new_sequence()], len(tokens))
+            raise
+        while engine.has_work:
+            for update in engine.step():
+                if update.error:
+                    raise update.error
+                progress.report(update.prompt_read)
+                for token, logprob in zip(update.tokens, update.logprobs, strict=True):
+                    paths[update.index] = paths[update.index].then(token, logprob)
     return [path.complete(tokenizer) for path in paths]
 
 

@@ -17,7 +17,6 @@ from .._kv.manager import BlockManager
 from .._kv.sequence import PagedSequence
 
 Result = TypeVar("Result")
-Sampler = Callable[[mx.array], mx.array]
 
 
 def group_of(model: Any) -> mx.distributed.Group | None:
@@ -54,11 +53,16 @@ def make_manager(model: Any, layers: list[LayerSpec], options: dict[str, Any]) -
     return _RankManager(layers, max_bytes=min(budgets), **options)
 
 
-def synchronized_sampler(model: Any, sampler: Sampler) -> Sampler:
-    """Gives every rank the tokens that rank 0 has drawn."""
-    if (group := group_of(model)) is None:
-        return sampler
-    return lambda logprobs: mx.distributed.all_gather(sampler(logprobs)[None], group=group)[0]
+def from_first_rank(group: mx.distributed.Group, array: mx.array) -> mx.array:
+    return mx.distributed.all_gather(array[None], group=group)[0]
+
+
+def least(group: mx.distributed.Group | None, number: float) -> float:
+    """Of all ranks' numbers, so that they decide alike."""
+    if group is None:
+        return number
+    gathered: Any = mx.distributed.all_gather(mx.array([number]), group=group).tolist()
+    return float(min(gathered))
 
 
 class _RankManager(BlockManager):

@@ -37,8 +37,12 @@ class Spy(Tracer):
         self.window, self._touched = window, touched
         self.begin(0)
 
-    def begin(self, offset: int) -> None:
-        self.offset = offset
+    @property
+    def offset(self) -> int | mx.array:
+        return self._length if self._rows == 1 else mx.array([self._length] * self._rows)
+
+    def begin(self, length: int, rows: int = 1) -> None:
+        self._length, self._rows = length, rows
         self._fetched: tuple[CachedKeys, CachedValues] | None = None
         self._has_attended = False
 
@@ -62,7 +66,7 @@ class Spy(Tracer):
             Pools({0: self.spec}, 1, "auto").make(0, 0)
         except ValueError as error:
             raise UnservableError(detail_of(error).rstrip(".")) from None
-        self.offset += count
+        self._length += count
         self._new_tokens = count
         self._fetched = CachedKeys(self, keys), CachedValues(self, values)
         return self._fetched
@@ -71,16 +75,16 @@ class Spy(Tracer):
         return self._fetched
 
     def held_tokens(self) -> int:
-        return self.offset
+        return self._length
 
     def note_conversion(self) -> None:
         self.handles_contents = True
 
     def size(self) -> int:
-        return min(self.offset, self.window or self.offset)
+        return min(self._length, self.window or self._length)
 
     def empty(self) -> bool:
-        return self.offset == 0
+        return self._length == 0
 
     def trace_adapted(
         self, adapter: Adapter, original: Forward, module: Any, args: Any, kwargs: Any

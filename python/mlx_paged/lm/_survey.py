@@ -67,6 +67,16 @@ def survey(model: Any, stock_caches: list[Any], evicts: bool) -> Survey:
     return Survey({}, reasons, [], [])
 
 
+def takes_batches(model: Any, stock_caches: list[Any], found: Survey) -> bool:
+    """Whether the model runs with an offset for each row. Some need one int."""
+    spies = {number: Spy(spec.window, []) for number, spec in found.specs.items()}
+    try:
+        _trace(model, stock_caches, spies, rows=2)
+    except Exception:
+        return False
+    return True
+
+
 def _states(caches: list[Any]) -> list[StateSpec]:
     arrays = (a for cache in leaves(caches) if isinstance(cache, ArraysCache) for a in cache.cache)
     return [StateSpec(array.shape, array.dtype) for array in arrays if isinstance(array, mx.array)]
@@ -115,12 +125,12 @@ def _package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _trace(model: Any, stock_caches: list[Any], spies: dict[int, "Spy"]) -> list[Any]:
+def _trace(model: Any, stock_caches: list[Any], spies: dict[int, Spy], rows: int = 1) -> list[Any]:
     caches = map_leaves(stock_caches, lambda n, cache: spies.get(n) or copy.deepcopy(cache))
     for offset, count in _TRACED_STEPS:
         for spy in spies.values():
-            spy.begin(offset)
-        model(mx.zeros((1, count), mx.int32), cache=caches)
+            spy.begin(offset, rows)
+        model(mx.zeros((rows, count), mx.int32), cache=caches)
         for spy in spies.values():
             spy.finish()
     return caches

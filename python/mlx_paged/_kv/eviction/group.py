@@ -43,6 +43,12 @@ class EvictingGroup(BlockGroup):
     def shortest_length(self, table: BlockTable) -> int:
         return table.start + self.layout.boundary if table.start else 0
 
+    def max_growth(self, length: int, final_length: int, longest_step: int) -> int:
+        if final_length <= self.layout.budget:
+            return super().max_growth(length, final_length, longest_step)
+        # An eviction copies the shared blocks that it rewrites, so all that it holds may be new.
+        return self.blocks_for(min(final_length, self.layout.budget + longest_step))
+
     def truncated(self, table: BlockTable, length: int) -> BlockTable:
         spans = between(_history(table).spans, 0, length)
         return _with_spans(super().truncated(table, length), spans)

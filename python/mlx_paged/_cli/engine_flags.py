@@ -1,0 +1,98 @@
+"""The flags that `generate` and `serve` share, which set up an `lm.Engine`."""
+
+import argparse
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, get_args
+
+from .._base.options import PoolDtype
+from .._kv.eviction import Eviction
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--adapter-path", help="a folder with a trained adapter, such as LoRA")
+    caches = parser.add_argument_group("caches")
+    caches.add_argument(
+        "--kv-cache-dtype",
+        choices=get_args(PoolDtype),
+        default="auto",
+        help="how keys and values are stored; default: auto, the model's type",
+    )
+    caches.add_argument(
+        "--kv-cache-bytes",
+        type=size,
+        metavar="SIZE",
+        help="their budget, such as 500MB or 8GB; default: most of the free memory",
+    )
+    caches.add_argument(
+        "--token-budget",
+        type=at_least(1),
+        metavar="N",
+        help="evict down to this many cached tokens per sequence; default: keep all",
+    )
+    caches.add_argument("--cache-dir", help="keep prefixes in this folder too, for later runs")
+    caches.add_argument(
+        "--cache-dir-bytes",
+        type=size,
+        metavar="SIZE",
+        help="the most that those files hold; default: 16 GiB, or half of the free space",
+    )
+    drafts = parser.add_argument_group("speculation")
+    drafts.add_argument("--speculate", choices=["ngram"], help="draft tokens from the context")
+    drafts.add_argument("--draft-model", help="draft tokens with this smaller model")
+    drafts.add_argument(
+        "--num-draft-tokens",
+        type=at_least(0),
+        metavar="N",
+        help="the most in one step; default: 3 of a draft model, or 8 of n-grams",
+    )
+    prompts = parser.add_argument_group("reading prompts")
+    prompts.add_argument(
+        "--prefill-step-size",
+        type=at_least(1),
+        default=2048,
+        metavar="N",
+        help="the most tokens in one step; default: %(default)s",
+    )
+    prompts.add_argument(
+        "--chunk-seconds",
+        type=float,
+        default=0.5,
+        metavar="S",
+        help="how long such a step takes while others decode; default: %(default)s",
+    )
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `lm.Engine`, except the draft model, which the caller loads."""
+    return {
+        "kv_cache_dtype": arguments.kv_cache_dtype,
+        "max_bytes": arguments.kv_cache_bytes,
+        "eviction": Eviction(arguments.token_budget) if arguments.token_budget else None,
+        "cache_dir": arguments.cache_dir,
+        "cache_dir_bytes": arguments.cache_dir_bytes,
+        "speculate": arguments.speculate,
+        "num_draft_tokens": arguments.num_draft_tokens,
+        "prefill_step_size": arguments.prefill_step_size,
+        "chunk_seconds": arguments.chunk_seconds,
+    }
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())
+    if not match or (count := int(Decimal(match[1]) * _UNITS[match[2]])) < 1:
+        raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 8GB, but is {text!r}")
+    return count
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.strip().removeprefix("+").isdecimal() or int(text) < least:
+            detail = f"must be a whole number of at least {least}, but is {text!r}"
+            raise argparse.ArgumentTypeError(detail)
+        return int(text)
+
+    return whole_number

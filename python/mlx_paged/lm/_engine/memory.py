@@ -1,0 +1,84 @@
+"""The scheduler's questions, answered by the block manager and the prefix cache."""
+
+import numpy as np
+
+from ..._kv.tokens import common_length
+from .checkpoints import Checkpoints
+from .runner import Runner
+from .sample import Sample
+
+# A preempted sequence is also kept at these fractions of its length. A prefix gives way whole, so
+# otherwise all of it would be lost for the one block that another sequence lacks.
+_PREEMPTED_PARTS = 8
+
+
+class CacheMemory:
+    """The `Memory` of `scheduler`, which describes most methods."""
+
+    def __init__(
+        self, runner: Runner, checkpoints: Checkpoints, max_chunk: int, max_idle_bytes: int | None
+    ) -> None:
+        self._manager, self._checkpoints = runner.manager, checkpoints
+        self._max_chunk, self._max_idle_bytes = max_chunk, max_idle_bytes
+        self._needs_checkpoints = not runner.is_all_paged or any(
+            layer.window for layer in runner.manager.layers
+        )
+        self._opened_at: dict[Sample, int] = {}
+
+    def shared_length(self, job: Sample, other: Sample) -> int:
+        return common_length(np.frombuffer(job.keys, np.int64), np.frombuffer(other.keys, np.int64))
+
+    def open(self, job: Sample, shared: dict[Sample, int]) -> None:
+        keys = job.first_keys(job.wanted)
+        job.context = self._checkpoints.match(keys[:-1])
+        for other, length in shared.items():
+            length = min(length, other.computed)
+            if length > len(job.context) and other.computed - length <= other.context.max_trim:
+                job.context = other.context.fork(length)
+        self._opened_at[job] = job.computed = len(job.context)
+
+        job.checkpoints = set(self._checkpoints.prefixes.suggest_checkpoints(keys, job.computed))
+        if self._needs_checkpoints:
+            job.checkpoints.update(job.request.options.checkpoints)
+            job.checkpoints.add(max(shared.values(), default=0))
+        if job.needs_embeddings:
+            job.checkpoints.add(job.request.prompt_length)  # a chunk is all embeddings or none
+
+    def close(self, job: Sample) -> None:
+        if self._opened_at.pop(job, None) is not None:
+            job.context.free()
+
+    def checkpoint(self, job: Sample) -> None:
+        self._checkpoints.insert(job.first_keys(job.computed), job.context)
+
+    def set_aside(self, job: Sample) -> None:
+        for part in range(1, _PREEMPTED_PARTS):
+            length = job.computed * part // _PREEMPTED_PARTS
+            length -= length % self._manager.block_size
+            if job.computed - length <= job.context.max_trim:
+                self._checkpoints.insert(job.first_keys(length), job.context.fork(length))
+        self.checkpoint(job)
+        self.close(job)
+
+    def holds_prompts(self, jobs: list[Sample]) -> bool:
+        manager = self._manager
+        needed = manager.used_bytes
+        for job in jobs:
+            # The spare block keeps a job from being preempted as soon as it has started.
+            end = max(min(job.wanted + manager.block_size, job.final_length), job.computed)
+            needed += manager.max_growth(job.computed, end, self._max_chunk)
+            if job.computed > self._opened_at[job]:
+                needed -= manager.state_bytes  # it has its states already
+        return needed <= manager.max_bytes or needed - manager.usage.idle_bytes <= manager.max_bytes
+
+    def can_append(self, counts: dict[Sample, int]) -> bool:
+        sequences = [job.context.sequence for job in counts]
+        return self._manager.can_append(sequences, list(counts.values()))
+
+    def limit_idle_bytes(self) -> None:
+        most, prefixes = self._max_idle_bytes, self._checkpoints.prefixes
+        while most is not None and self._manager.used_bytes > most and prefixes.evict():
+            pass
+
+    def drop_idle(self) -> None:
+        self._checkpoints.prefixes.clear()

@@ -1,0 +1,71 @@
+"""A model as an engine holds it: paged, with a budget and a prefix cache."""
+
+import copy
+import os
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.base import Module
+
+from ..._base.errors import argument_error, detail_of
+from ..._kv.prefixes import PrefixCache
+from .._handle import install
+from .._hooks import handle_of
+from .checkpoints import Checkpoints
+from .options import OPERATION
+from .runner import Runner
+
+
+class PagedModel:
+    """A shallow copy is installed, so the caller's model stays as it is and shares its weights.
+
+    A model that is installed already keeps its manager, unless there are `options` for another.
+    """
+
+    checkpoints: Checkpoints
+
+    def __init__(self, name: str, model: Any, options: dict[str, Any]) -> None:
+        if not isinstance(model, Module):
+            detail = f"{name} must be a model from mlx_lm.load, but is {type(model).__name__}."
+            raise argument_error(OPERATION, detail, TypeError)
+        self.is_borrowed = bool(handle_of(model)) and not options
+        self._model: Any = model if self.is_borrowed else copy.copy(model)
+        try:
+            self.handle = handle_of(self._model) or install(self._model, **options)
+        except (TypeError, ValueError) as error:
+            raise argument_error(OPERATION, detail_of(error), type(error)) from None
+        self._prefixes: PrefixCache | None = None
+        self.vocabulary: int = self._model(mx.zeros((1, 1), mx.int32)).shape[-1]  # never evaluated
+        self.positions = learned_positions(model)
+        self.runner = Runner(self._model, self.handle)
+
+    def set_budget(self, max_bytes: int | None) -> None:
+        """It takes a new manager, so nothing that ran before counts."""
+        if not self.is_borrowed:
+            self.handle._renew_manager(max_bytes)
+            self.runner = Runner(self._model, self.handle)
+
+    def open_prefixes(
+        self, directory: str | os.PathLike[str] | None, max_disk_bytes: int | None, most: int | None
+    ) -> None:
+        self._prefixes = PrefixCache(
+            self.handle.manager,
+            directory=directory,
+            max_disk_bytes=max_disk_bytes,
+            namespace="" if directory is None else self.handle.namespace,
+            max_prefixes=most,
+        )
+        is_on = most != 0 or directory is not None
+        self.checkpoints = Checkpoints(self.runner, self._prefixes, is_on)
+
+    def close(self) -> None:
+        if self._prefixes:
+            self._prefixes.close()
+        if not self.is_borrowed:
+            self.handle.uninstall()
+
+
+def learned_positions(model: Any) -> int | None:
+    """Such positions are a table, and MLX would read past its end."""
+    tables = (part for path, part in model.named_modules() if path.split(".")[-1] == "wpe")
+    return min((len(table.weight) for table in tables), default=None)

@@ -1,0 +1,173 @@
+"""Forward passes of a paged model over any set of its sequences."""
+
+import copy
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import ArraysCache
+
+from ..._kv.sequence import PagedSequence
+from .._cache import PagedCache, paged_leaves
+from .._handle import Handle
+from .._rows import Rows
+from .._survey import takes_batches
+from .._trees import leaves, map_leaves
+
+# It takes a row's position from the shape of its keys, so a batch runs, but is wrong.
+_WRONG_IN_A_BATCH = frozenset({"mlx_lm.models.afm7"})
+
+
+class _Batch:
+    """The caches that are not paged, of sequences that last ran together."""
+
+    def __init__(self, stock: list[Any], size: int) -> None:
+        self.stock, self.size = stock, size
+        self.cache: list[Any] | None = None  # as the model takes it
+
+    def shapes(self) -> Hashable:
+        """A new sequence has no states yet, and a short one may have shorter states."""
+        states = (state for leaf in self.stock for state in leaf.cache)
+        return tuple(None if s is None else (s.shape[1:], s.dtype) for s in states)
+
+
+class Context:
+    """All that a model remembers of one sequence: its blocks, and a row of the other caches."""
+
+    def __init__(self, sequence: PagedSequence, stock: list[Any]) -> None:
+        self.sequence, self.batch, self.row = sequence, _Batch(stock, 1), 0
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+    def stock(self) -> list[Any]:
+        """Its own copy of the caches that are not paged. The arrays are shared, not copied."""
+        return _joined([self])
+
+    @property
+    def max_trim(self) -> int:
+        return 0 if self.batch.stock else self.sequence.max_trim
+
+    def fork(self, length: int) -> "Context":
+        """`length` must be within `max_trim` of its own."""
+        twin = Context(self.sequence.fork(), self.stock())
+        twin.sequence.trim(len(self) - length)
+        return twin
+
+    def roll_back(self, length: int, stock: list[Any]) -> None:
+        """`stock` is what `stock()` gave at that length."""
+        self.sequence.trim(len(self) - length, kv_only=True)
+        if stock:
+            self.batch, self.row = _Batch(stock, 1), 0
+
+    def free(self) -> None:
+        self.sequence.free()
+        self.batch = _Batch([], 1)
+
+
+class Runner:
+    """Recurrent states stay batched from pass to pass, and are regrouped when members change.
+
+    Attributes:
+        is_all_paged: Whether rows can be padded and trimmed, each by its own amount.
+        can_batch: Whether one pass can take several sequences.
+    """
+
+    def __init__(self, model: Any, handle: Handle) -> None:
+        self.model, self.manager = model, handle.manager
+        self._installation = handle._installation
+        self._blank = model.make_cache()
+        self._paged = paged_leaves(self._blank)
+        self._stock = [leaf for leaf in leaves(self._blank) if not isinstance(leaf, PagedCache)]
+        self.is_all_paged = not self._stock
+        # mlx-lm's own batches of keys and values are padded, which is what the engine avoids.
+        self.can_batch = (
+            all(isinstance(leaf, ArraysCache) for leaf in self._stock)
+            and type(model).__module__ not in _WRONG_IN_A_BATCH
+            and takes_batches(model, handle._blank, handle._survey)
+        )
+
+    def blank_stock(self) -> list[Any]:
+        return list(map(_copied, self._stock))
+
+    def new_context(self) -> Context:
+        return Context(self.manager.new_sequence(), self.blank_stock())
+
+    def kinds(self, contexts: Sequence[Context]) -> list[Hashable]:
+        """Contexts of the same kind can share a pass."""
+        if not self.can_batch:
+            return list(range(len(contexts)))
+        batches = {context.batch for context in contexts}
+        if self.is_all_paged or len(batches) == 1:
+            return [None] * len(contexts)
+        shapes = {batch: batch.shapes() for batch in batches}
+        return [shapes[context.batch] for context in contexts]
+
+    def forward(
+        self,
+        contexts: Sequence[Context],
+        tokens: mx.array,
+        counts: list[int] | None = None,
+        embeddings: mx.array | None = None,
+    ) -> mx.array:
+        """The logits of `tokens`, `[contexts, width]`, where `counts` of each row are real."""
+        sequences = [context.sequence for context in contexts]
+        rows = Rows(self._installation, sequences, is_batch=len(contexts) > 1)
+        rows.expect_padding(counts)
+        for layer in self._paged:
+            layer.rows = rows
+        if not self._paged:
+            self.manager.append(sequences, tokens.shape[1])
+        cache = self._blank if self.is_all_paged else self._cache_of(contexts)
+        extra = {} if embeddings is None else {"input_embeddings": embeddings}
+        logits: mx.array = self.model(tokens, cache=cache, **extra)
+        return logits
+
+    def cache_arrays(self, contexts: Sequence[Context]) -> list[Any]:
+        """To evaluate these finishes their latest pass, without its logits."""
+        writes = [layer.pending_writes() for layer in self._paged]
+        return [writes, [leaf.state for leaf in contexts[0].batch.stock]]
+
+    def _cache_of(self, contexts: Sequence[Context]) -> list[Any]:
+        batch = contexts[0].batch
+        if batch.size != len(contexts) or any(
+            context.batch is not batch or context.row != row for row, context in enumerate(contexts)
+        ):
+            batch = _Batch(_joined(contexts), len(contexts))
+            for row, context in enumerate(contexts):
+                context.batch, context.row = batch, row
+        if batch.cache is None:
+            stock = iter(batch.stock)
+            batch.cache = map_leaves(
+                self._blank, lambda _, leaf: leaf if isinstance(leaf, PagedCache) else next(stock)
+            )
+        return batch.cache
+
+
+def _joined(contexts: Sequence[Context]) -> list[Any]:
+    """New stock caches, with a row for each context."""
+    first = contexts[0].batch
+    joined = list(map(_copied, first.stock))
+    if len(contexts) == first.size == 1 or not joined:
+        return joined
+    # Neighbours from the same batch are taken together, so few operations are needed.
+    runs = []
+    for batch, members in itertools.groupby(contexts, lambda context: context.batch):
+        rows = [context.row for context in members]
+        runs.append((batch, None if rows == list(range(batch.size)) else mx.array(rows)))
+    for number, leaf in enumerate(joined):
+        for slot in [slot for slot, state in enumerate(leaf.cache) if state is not None]:
+            states = [(batch.stock[number].cache[slot], rows) for batch, rows in runs]
+            leaf.cache[slot] = mx.concatenate(
+                [s if rows is None else s[rows] for s, rows in states]
+            )
+    return joined
+
+
+def _copied(leaf: Any) -> Any:
+    if not isinstance(leaf, ArraysCache):
+        return copy.deepcopy(leaf)
+    twin = copy.copy(leaf)  # a deep copy takes ten times as long
+    twin.cache = list(map(copy.copy, leaf.cache))
+    return twin
