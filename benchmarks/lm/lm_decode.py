@@ -10,31 +10,15 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.models import llama
 
 from mlx_paged import lm
 
 from ..harness import header, print_device, row
+from .models import SIZES, Shape, make_model
 
 MB = 2**20
 RAGGED = [8192] + [300] * 15
 WARM_UP = 8
-
-
-class Size(NamedTuple):
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    dtype: mx.Dtype
-
-
-SIZES = {
-    "1b": Size(16, 2048, 8192, 32, 8, 128256, mx.bfloat16),  # Llama 3.2 1B
-    "tiny": Size(2, 16, 16, 1, 1, 64, mx.float32),
-}
 
 
 class BatchResult(NamedTuple):
@@ -44,24 +28,6 @@ class BatchResult(NamedTuple):
     reserved: int
     peak: int
     decode_peak: int
-
-
-def make_model(size: Size) -> Any:
-    model = llama.Model(
-        llama.ModelArgs(
-            "llama",
-            hidden_size=size.hidden,
-            num_hidden_layers=size.layers,
-            intermediate_size=size.intermediate,
-            num_attention_heads=size.heads,
-            num_key_value_heads=size.kv_heads,
-            vocab_size=size.vocabulary,
-            rms_norm_eps=1e-5,
-        )
-    )
-    model.set_dtype(size.dtype)
-    mx.eval(model.parameters())
-    return model
 
 
 @contextlib.contextmanager
@@ -136,8 +102,7 @@ def compare_single(model: Any, steps: int, rounds: int) -> None:
         row(f"{length} tokens", f"{stock:.0f}", f"{paged:.0f}", f"{paged / stock:.2f}")
 
 
-def compare_batch(model: Any, size: Size, steps: int) -> None:
-    token_bytes = 2 * size.layers * size.kv_heads * size.hidden // size.heads * size.dtype.size
+def compare_batch(model: Any, token_bytes: int, steps: int) -> None:
     header(
         "8,192 + 15 x 300",
         "Tokens/s",
@@ -171,12 +136,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of the single sequence")
     arguments = parser.parse_args()
     print_device()
-    size = SIZES[arguments.size]
-    model = make_model(size)
+    shape = Shape("dense", arguments.size)
+    model = make_model(shape)
     if arguments.only != "batch":
         compare_single(model, arguments.steps, arguments.rounds)
     if arguments.only != "single":
-        compare_batch(model, size, arguments.steps)
+        compare_batch(model, shape.token_bytes, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
-"""The sweep's parts, on tiny shapes. No test judges a speed."""
+"""The benchmarks' parts, on tiny shapes. No test judges a speed."""
 
 import json
 import os
 import sys
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
+from mlx_lm.tokenizer_utils import BPEStreamingDetokenizer
 
+from benchmarks import harness
+from benchmarks.lm import gaps, generators, models, speculation, streams, trace
 from benchmarks.ops import contenders, sweep, sweep_cases, sweep_report
+from benchmarks.server import agent, pressure, throughput
 from mlx_paged import _ext
 from mlx_paged._testing.cases import Case
 from mlx_paged._testing.problems import compare, to_numpy
@@ -256,3 +261,116 @@ def test_mlx_decode_kernels_are_launched_rightly(sequences, group, tokens, kerne
         out = vector_peer.vector_attention(q, [(k, v)], simulated_kernel)(q, 0)
         arrays = map(to_numpy, (q[:, :, 0], k, v))
         compare(out[:, :, 0], attention(*arrays, None, np.full(sequences, tokens))[0])
+
+
+DENSE = models.Shape("dense", "tiny")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    """Elsewhere, compiling kernels would take longer than these tests."""
+    monkeypatch.setenv("MLX_PAGED_SIMULATE", "0")
+    with mx.stream(mx.cpu):
+        yield
+
+
+def test_targets_are_judged_and_ways_take_turns(capsys):
+    bounds = [{"least": 2}, {"least": 3}, {"most": 2}, {"most": 1}, {}]
+    harness.print_targets(harness.Target("x", 2, **bound) for bound in bounds)
+    verdicts = [line.split()[-2] for line in capsys.readouterr().out.splitlines()[3:]]
+    assert verdicts == ["met", "MISSED", "met", "MISSED", "|"]
+    order = iter(range(4))
+    ways = [lambda: ("a", next(order)), lambda: ("b", next(order))]
+    assert harness.take_turns(0, ways) == [("a", 0), ("b", 1)]
+    assert harness.take_turns(1, ways) == [("a", 3), ("b", 2)]
+
+
+def test_speeds_and_gaps_of_streams():
+    early, late = streams.Stream(0, [1, 2, 2, 5]), streams.Stream(1, [3, 4, 7, 8])
+    assert streams.overall_speed([early, late]) == 8 / 8
+    assert streams.decode_speed([early, late]) == 4 / 5
+    assert [early.longest_gap(*span) for span in [(0, 2), (3, 4), (4, 9)]] == [1, 3, 4]
+
+
+@pytest.mark.parametrize("kind", models.KINDS)
+def test_a_random_model_replies_in_words_that_encode_to_its_tokens(kind, saved):
+    shape = models.Shape(kind, "tiny")
+    model, tokenizer = mlx_lm.load(models.saved_model(shape, saved))
+    assert isinstance(tokenizer.detokenizer, BPEStreamingDetokenizer)
+    assert len(tokenizer) == shape.config["vocab_size"] and not tokenizer.eos_token_ids
+    assert tokenizer.encode(shape.random_text().text(50)) == shape.random_text().tokens(50)
+    chat = [{"role": "user", "content": shape.random_text().text(3)}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+    pieces = list(mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens=4))
+    chat.append({"role": "assistant", "content": "".join(piece.text for piece in pieces)})
+    seen = prompt + [piece.token for piece in pieces]
+
+    def kept_before(role):
+        later = tokenizer.apply_chat_template([*chat, {"role": role, "content": ""}])
+        return trace.common_length(seen, later)
+
+    assert kept_before("tool") == len(prompt) + 4
+    assert kept_before("user") == len(prompt) - 4  # the empty thought is gone
+
+
+def test_the_trace_counts_what_a_perfect_cache_computes(saved):
+    class Perfect:
+        def __init__(self):
+            self.trie, self.restarts = {}, 0
+
+        def reply(self, messages, prompt, max_tokens):
+            text = words.text(max_tokens)
+            tokens, node, computed = tokenizer.encode(text), self.trie, 0
+            for position, token in enumerate(prompt + tokens):
+                computed += position < len(prompt) and token not in node
+                node = node.setdefault(token, {})
+            return trace.Reply(text, tokens, computed)
+
+        def restart(self):
+            self.restarts += 1
+
+    _, tokenizer = mlx_lm.load(models.saved_model(DENSE, saved))
+    words, perfect = DENSE.random_text(), Perfect()
+    counts = trace.Replay(perfect, tokenizer, words, scale=0.01).run()
+    assert counts.new == counts.computed and set(counts.new) == set(trace.EVENTS)
+    assert counts.new["First"] == counts.sent["First"] and perfect.restarts == 1
+
+
+def test_the_engine_replays_the_trace(saved, cpu):
+    (target,) = agent.compare([DENSE], saved, ["engine"], scale=0.02)
+    assert 1 <= target.found <= 1.1
+
+
+def test_the_engine_is_timed_beside_generators_and_a_long_prompt(saved, cpu):
+    targets = gaps.compare(DENSE, 600, 2, 0.05, rounds=1)
+    for shape, count in [(DENSE, 1), (models.Shape("hybrid", "tiny"), 2)]:
+        targets += generators.compare(shape, saved, count, 10, 5, rounds=1)
+    assert len(targets) == 6 and all(target.found > 0 for target in targets)
+
+
+def test_a_foretold_reply_is_drafted_from_its_prompt(cpu):
+    words = DENSE.random_text()
+    with speculation.make_engines(models.make_model(DENSE), None, 10**7) as engines:
+        bodies = speculation.foretold(engines.plain, words, 2, 30)
+        result = speculation.compare("", engines, bodies.copy, rounds=1)
+        # How deep it drafts depends on times, but it always tries at first.
+        assert engines.drafting.stats.accepted_tokens > 0 and result.equal_replies == 1
+
+
+def test_both_servers_stream_all_that_is_asked(saved):
+    load = throughput.Load(streams=2, prompt_tokens=10, tokens=4)
+    targets = throughput.compare(DENSE, saved, ["serve", "stock"], ["plain", "seeds"], load, 1)
+    assert [target.least for target in targets] == [1.6, None, None]
+    assert all(target.found > 0 for target in targets)
+
+
+def test_a_stream_is_timed_under_pressure(saved, capsys):
+    load = pressure.Load(seconds=0.1, waiting=3, oversized_bytes=600_000)
+    targets = pressure.compare(DENSE, saved, ["waiting", "oversized"], load, rounds=1)
+    assert [target.least for target in targets] == [None, 0.9, 0.9]
+    assert "| 0 refused |" in capsys.readouterr().out
