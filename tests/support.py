@@ -1,5 +1,8 @@
+import contextlib
 import dataclasses
+import random
 import re
+import socket
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -118,3 +121,13 @@ def in_any_layout(problem, rng):
     ][rng.integers(4)]
     q = strided(problem.q) if rng.random() < 0.3 else problem.q
     return dataclasses.replace(problem, q=q, k_cache=k_cache, v_cache=v_cache)
+
+
+def free_ports(count):
+    """A run of ports, below those that the system hands out by itself."""
+    while True:
+        first = random.SystemRandom().randrange(20000, 30000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as probes:
+            for port in range(first, first + count):
+                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return range(first, first + count)

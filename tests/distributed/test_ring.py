@@ -1,11 +1,8 @@
 """Real processes on MLX's ring back end, over loopback."""
 
-import contextlib
 import json
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,22 +10,12 @@ from pathlib import Path
 import mlx_lm
 import pytest
 from lm_support import make_model, make_prompt, save_model
-from support import ROOT
+from support import ROOT, free_ports
 
 HERE = Path(__file__).parent
 LAUNCH = "from mlx._distributed_utils.launch import main; main()"  # the command mlx.launch
 # Only so that a fault fails a test instead of hanging it.
 PATIENCE = 180
-
-
-def free_ports(count):
-    """A run of them, below those that the system hands out by itself."""
-    while True:
-        first = random.SystemRandom().randrange(20000, 30000)
-        with contextlib.suppress(OSError), contextlib.ExitStack() as probes:
-            for port in range(first, first + count):
-                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return range(first, first + count)
 
 
 @pytest.fixture

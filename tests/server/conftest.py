@@ -2,10 +2,13 @@ import contextlib
 import functools
 import gc
 
+import huggingface_hub.constants
+import mlx.core as mx
 import mlx_lm
 import pytest
 from lm_support import make_model, save_model, uncompiled_fixture  # noqa: F401
-from serve_support import Stepper, paged_server
+from scripted import Script, save_byte_model
+from serve_support import Brake, paged_server
 
 TEMPLATE = (
     "{% for m in messages %}{{ {'system': 'w0', 'user': 'w1', 'assistant': 'w2'}[m.role] }} "
@@ -22,6 +25,11 @@ def saved(tmp_path_factory):
         return save_model(tmp_path_factory.mktemp(family), make_model(family, seed), TEMPLATE)
 
     return lambda family="llama", seed=0: save(family, seed)
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    return save_byte_model(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +55,14 @@ def frozen_heap():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """A name that is no folder is looked up on Hugging Face."""
+    if not request.node.get_closest_marker("download"):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.fixture
 def cleanup():
     with contextlib.ExitStack() as stack:
@@ -57,17 +73,48 @@ def cleanup():
 def serve(saved, cleanup):
     """Starts a server with these flags, and returns its client."""
 
-    def serve(*arguments, family="llama"):
-        return cleanup.enter_context(paged_server("--model", saved(family), *arguments))
+    def serve(*flags, family="llama", **options):
+        return cleanup.enter_context(paged_server("--model", saved(family), *flags, **options))
 
     return serve
 
 
-@pytest.fixture
-def hold(cleanup):
-    def hold(client):
-        stepper = Stepper(client)
-        cleanup.callback(stepper.release)
-        return stepper
+@contextlib.contextmanager
+def shared_server(*flags, **options):
+    """It starts and ends outside any test, and so outside the fixtures above."""
+    mx.disable_compile()
+    with paged_server(*flags, **options) as client:
+        mx.enable_compile()
+        yield client
+        gc.freeze()
+    gc.unfreeze()
 
-    return hold
+
+@pytest.fixture(scope="module")
+def client(saved):
+    """Of a server that a module's tests share."""
+    with shared_server("--model", saved()) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def scripted_server(byte_model):
+    with shared_server("--model", byte_model, processor=(script := Script())) as client:
+        client.script, client.say = script, script.say
+        yield client
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    """The client of a server whose model says what `say` tells it to."""
+    scripted_server.say(None)
+    return scripted_server
+
+
+@pytest.fixture
+def brake(cleanup):
+    def brake(client):
+        cleanup.callback((brake := Brake(client)).release)
+        return brake
+
+    return brake

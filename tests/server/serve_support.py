@@ -1,19 +1,20 @@
 """Servers on loopback, and their clients."""
 
+import argparse
 import contextlib
-import functools
+import dataclasses
 import http.client
-import http.server
 import json
 import threading
 import time
 
+import anthropic
 import openai
 from lm_support import make_prompt
-from mlx_lm import server
+from prometheus_client.parser import text_string_to_metric_families
 
-from mlx_paged._server import flags
-from mlx_paged._server.http import Server
+from mlx_paged._cli import serve
+from mlx_paged._server.server import Server
 
 # Of the tiny Llama: 16 tokens, 2 layers, keys and values, 2 heads of 8 in float32.
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 8 * 4
@@ -21,6 +22,7 @@ BLOCK_BYTES = 16 * 2 * 2 * 2 * 8 * 4
 PATIENCE = 120
 # Replies that run to max_tokens.
 ENDLESS = {"logit_bias": {"96": -1000}}
+MODEL = "default_model"
 
 
 def words(length, seed=0):
@@ -31,7 +33,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.005)
 
 
 def text_of(completion):
@@ -42,126 +44,154 @@ def cached(completion):
     return completion.usage.prompt_tokens_details.cached_tokens
 
 
+def user(content):
+    return {"role": "user", "content": content}
+
+
 class Client:
+    """The official clients check each reply against their own types."""
+
     def __init__(self, port):
         self.port = port
+        options = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE}
+        # No proxy, and no time spent on loading certificates.
+        transport = {"trust_env": False, "verify": False}
         self.openai = openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1",
-            api_key="none",
-            max_retries=0,
-            timeout=PATIENCE,
-            http_client=openai.DefaultHttpxClient(trust_env=False),  # no proxy
+            http_client=openai.DefaultHttpxClient(**transport),
+            _strict_response_validation=True,
+            **options,
         )
+        self.anthropic = anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{port}",
+            http_client=anthropic.DefaultHttpxClient(**transport),
+            _strict_response_validation=True,
+            **options,
+        )
+        # Its types allow no null finish_reason in a chunk of text, nor every code of an error.
+        self.lenient = self.openai.copy(_extra_kwargs={"_strict_response_validation": False})
 
-    def complete(self, prompt, max_tokens=6, model="default_model", stream=False, **body):
-        return self.openai.completions.create(
+    def close(self):
+        self.openai.close()
+        self.anthropic.close()
+
+    def complete(self, prompt, max_tokens=6, model=MODEL, stream=False, **body):
+        return (self.lenient if stream else self.openai).completions.create(
             model=model, prompt=prompt, max_tokens=max_tokens, stream=stream, extra_body=body
         )
 
-    def chat(self, messages, stream=False, **options):
-        """The text, and why it ended."""
-        reply = self.openai.chat.completions.create(
-            model="default_model", messages=messages, stream=stream, max_tokens=8, **options
-        )
+    def chat(self, messages="Hello", stream=False, **body):
+        """A completion. The client's own helper puts a streamed one together."""
+        messages = [user(messages)] if isinstance(messages, str) else messages
+        arguments = {"model": MODEL, "messages": messages, "extra_body": body}
         if not stream:
-            return reply.choices[0].message.content or "", reply.choices[0].finish_reason
-        choices = [chunk.choices[0] for chunk in reply]
-        return "".join(c.delta.content or "" for c in choices), choices[-1].finish_reason
+            return self.openai.chat.completions.create(**arguments)
+        usage = {"include_usage": True}
+        with self.openai.chat.completions.stream(**arguments, stream_options=usage) as events:
+            return events.until_done().current_completion_snapshot
 
-    def send(self, prompt, max_tokens, **body):
+    def send(self, body=None, path="/v1/completions", method="POST", headers=None):
         """A connection whose reply has not been read."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        body = json.dumps({"prompt": prompt, "max_tokens": max_tokens, **body})
-        connection.request("POST", "/v1/completions", body)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method, path, data, headers or {})
         return connection
+
+    def ask(self, *args, **kwargs):
+        return read(self.send(*args, **kwargs))
+
+    def get(self, path, **headers):
+        return self.ask(None, path, "GET", headers)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(
+            sample.value
+            for sample in samples
+            if sample.name == f"mlx_paged_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def wait_for(self, running, waiting=0):
+        names = "requests_running", "requests_waiting"
+        wait_until(lambda: tuple(map(self.metric, names)) == (running, waiting))
+
+    @property
+    def engine(self):
+        return self.server.service.generator.model.engine
+
+
+@dataclasses.dataclass
+class Answer:
+    status: int
+    headers: http.client.HTTPMessage
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def events(self):
+        lines = [line[6:] for line in self.text.split("\n") if line.startswith("data: ")]
+        return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+    @property
+    def message(self):
+        return self.json["error"]["message"]
+
+    @property
+    def words(self):
+        return self.json["choices"][0]["text"].split()
 
 
 def read(connection):
     with contextlib.closing(connection), connection.getresponse() as response:
-        return json.load(response)
+        return Answer(response.status, response.headers, response.read().decode())
+
+
+def settings_of(*flags):
+    serve.add_command(parser := argparse.ArgumentParser())
+    return serve.settings_of(parser.parse_args(["--port", "0", *map(str, flags)]))
 
 
 @contextlib.contextmanager
-def listening(httpd):
-    with httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
-        client = Client(httpd.server_port)
+def paged_server(*flags, processor=None):
+    """`processor` is a logits processor for every request."""
+    settings = settings_of(*flags)
+    if processor:
+        settings.request_options["logits_processors"] = [processor]
+    with Server(settings) as server, contextlib.closing(Client(server.port)) as client:
+        client.server = server
+        thread = threading.Thread(target=server.serve_forever)
+        thread.start()
         try:
             yield client
         finally:
-            client.openai.close()
-            httpd.shutdown()
+            server.stop()
+            thread.join()
 
 
-@contextlib.contextmanager
-def paged_server(*arguments):
-    httpd = Server(flags.parse(["--port", "0", *map(str, arguments)]))
-    with listening(httpd) as client:
-        client.scheduler = httpd.scheduler
-        yield client
-
-
-@contextlib.contextmanager
-def stock_server(*arguments):
-    provider = server.ModelProvider(flags._stock_parser().parse_args(arguments))
-    # Nothing is kept, so that each reply is the one that the request gets alone.
-    generator = server.ResponseGenerator(provider, server.LRUPromptCache(max_size=0))
-    handler = functools.partial(server.APIHandler, generator)
-    try:
-        wait_until(lambda: provider.is_batchable)
-        with listening(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)) as client:
-            yield client
-    finally:
-        generator.stop_and_join()
-
-
-class Stepper:
-    """Holds the generating thread between two turns, so that a test decides what it has seen."""
+class Brake:
+    """Keeps a server's engine from stepping. Its thread goes on taking and cancelling requests."""
 
     def __init__(self, client):
-        self._client, self._scheduler = client, client.scheduler
-        self._turn, self._may_go = self._scheduler._try_turn, threading.Semaphore(0)
-        self._has_stopped = threading.Semaphore(0)
-        self._scheduler._try_turn = self._held_turn
-        assert self._has_stopped.acquire(timeout=PATIENCE)
+        self._engine, self._step = client.engine, client.engine.step
+        self._allowed, self._taken = threading.Semaphore(0), threading.Semaphore(0)
+        self._engine.step = self._held_step
 
-    def _held_turn(self):
-        self._has_stopped.release()
-        self._may_go.acquire(timeout=PATIENCE)
-        return self._turn()
+    def _held_step(self):
+        if not self._allowed.acquire(timeout=0.005):
+            return []
+        try:
+            return self._step()
+        finally:
+            self._taken.release()
 
-    def send(self, *args, **body):
-        """As the client's, but it returns once the request is in the queue. Sets `job`."""
-        queued = self._scheduler.requests.queue
-        before = len(queued)
-        connection = self._client.send(*args, **body)
-        wait_until(lambda: len(queued) > before)
-        connection.job = queued[-1]
-        return connection
-
-    def turn(self, count=1):
+    def step(self, count=1):
         for _ in range(count):
-            self._may_go.release()
-            assert self._has_stopped.acquire(timeout=PATIENCE)
-
-    def finish(self):
-        while self.running or self.waiting or not self._scheduler.requests.empty():
-            self.turn()
+            self._allowed.release()
+            assert self._taken.acquire(timeout=PATIENCE)
 
     def release(self):
-        if vars(self._scheduler).pop("_try_turn", None):
-            self._may_go.release()
-
-    @property
-    def running(self):
-        return self._scheduler._running()
-
-    @property
-    def waiting(self):
-        return list(self._scheduler.waiting)
-
-    @property
-    def busy_blocks(self):
-        """Those that are neither free nor idle."""
-        usage = self._scheduler.engine.manager.usage
-        return usage.blocks - usage.idle_blocks
+        vars(self._engine).pop("step", None)

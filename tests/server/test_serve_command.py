@@ -1,21 +1,41 @@
-"""`mlx-paged serve` and its flags."""
+"""`mlx-paged serve`: its flags, and how it starts and ends."""
 
+import contextlib
 import re
 import signal
 import socket
 import subprocess
 import sys
+import types
 
 import openai
 import pytest
-from serve_support import ENDLESS, PATIENCE, Client, paged_server, text_of
+from mlx_lm import server
+from serve_support import (
+    ENDLESS,
+    PATIENCE,
+    Client,
+    cached,
+    paged_server,
+    settings_of,
+    text_of,
+    words,
+)
+from support import free_ports
 
 from mlx_paged import _cli
-from mlx_paged._server import flags
+
+# A process that was started in the background inherits that SIGINT is ignored.
+PROGRAM = (
+    "import signal, mlx_paged._cli as cli; "
+    "signal.signal(signal.SIGINT, signal.default_int_handler); cli.main()"
+)
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
+def command(monkeypatch, capsys, cleanup):
+    cleanup.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["mlx-paged", "serve", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
@@ -25,48 +45,111 @@ def command(monkeypatch, capsys):
     return run
 
 
-def test_it_serves_until_interrupted(saved, alone):
-    # A process that was started in the background inherits that SIGINT is ignored.
-    program = (
-        "import signal, mlx_paged._cli as cli; "
-        "signal.signal(signal.SIGINT, signal.default_int_handler); cli.main()"
-    )
-    arguments = [sys.executable, "-c", program, "serve", "--model", saved(), "--port", "0"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            line = next(line for line in process.stderr if "Listening" in line)
-            client = Client(int(re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)[1]))
-            assert text_of(client.complete("w5", **ENDLESS)).split() == alone("w5", 6)
-            process.send_signal(signal.SIGINT)
-            log = process.communicate(timeout=PATIENCE)[1]
-        finally:
-            process.kill()
-    assert process.returncode == 130 and "Traceback" not in log
+@pytest.fixture
+def start(saved, cleanup):
+    def start(*flags):
+        arguments = [
+            sys.executable,
+            "-c",
+            PROGRAM,
+            "serve",
+            "--model",
+            saved(),
+            "--port",
+            0,
+            *flags,
+        ]
+        process = subprocess.Popen(list(map(str, arguments)), stderr=subprocess.PIPE, text=True)
+        cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+        return process
+
+    return start
 
 
-def test_each_of_mlx_lms_flags_is_offered_or_refused(command):
+def client_of(process):
+    line = next(line for line in process.stderr if "Listening" in line)
+    return contextlib.closing(Client(int(re.search(r"http://127\.0\.0\.1:(\d+)/v1", line)[1])))
+
+
+def end_of(process):
+    assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
+    return process.returncode
+
+
+def test_sigterm_ends_a_stream_with_an_error_and_flushes_the_disk_cache(start, serve, tmp_path):
+    process = start("--cache-dir", tmp_path)
+    with client_of(process) as client:
+        chunks = client.complete(words(100), 10**6, stream=True, **ENDLESS)
+        next(chunks)
+        process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(chunks)
+    assert end_of(process) == 0
+    assert cached(serve("--cache-dir", tmp_path).complete(words(100))) >= 96
+
+
+def test_two_ranks_give_the_replies_of_one_process(start, client, saved, tmp_path, monkeypatch):
+    hosts = tmp_path / "hosts.json"
+    hosts.write_text(str([[f"127.0.0.1:{port}"] for port in free_ports(2)]).replace("'", '"'))
+    monkeypatch.setenv("MLX_HOSTFILE", str(hosts))
+    processes = []
+    for rank in "01":
+        monkeypatch.setenv("MLX_RANK", rank)
+        processes.append(start())
+
+    def replies(client):
+        with client.complete(words(30, 1), 10**6, stream=True, **ENDLESS) as left:
+            next(left)
+            first = client.complete([words(40), words(7)], 8, **ENDLESS)
+        client.wait_for(running=0)
+        stop = text_of(first).split()[4]
+        sampled = client.complete(words(40), 8, n=2, temperature=1, seed=3, **ENDLESS)
+        stopped = client.complete(words(40), 8, stop=stop, **ENDLESS)
+        return [(reply.choices, reply.usage) for reply in (first, sampled, stopped)]
+
+    with client_of(processes[0]) as sharded:
+        assert replies(sharded) == replies(client)
+        with pytest.raises(openai.NotFoundError, match="only the model that it was started with"):
+            sharded.complete("w5", model=saved("qwen3"))
+    processes[0].send_signal(signal.SIGINT)
+    assert [end_of(process) for process in processes] == [130, 0]
+
+
+def test_each_of_mlx_lms_flags_is_offered_or_refused(command, monkeypatch):
     code, text = command("--help")
-    assert code == 0 and "--kv-cache-dtype" in text and "--kv-cache-bytes" in text
-    refused = [flag for flag in flags._stock_parser()._option_string_actions if flag not in text]
+    assert code == 0
+    flags = []
+    recorder = types.SimpleNamespace(
+        add_argument=lambda flag, **_: flags.append(flag), parse_args=sys.exit
+    )
+    stand_in = types.SimpleNamespace(ArgumentParser=lambda **_: recorder)
+    monkeypatch.setattr(server, "argparse", stand_in)
+    with pytest.raises(SystemExit):
+        server.main()
+    refused = [flag for flag in flags if not re.search(flag + r"\s", text)]
     assert refused == ["--kv-bits", "--kv-group-size", "--quantized-kv-start", "--pipeline"]
     for flag in refused:
         code, text = command(flag, *[8] * (flag != "--pipeline"))
         assert code == 2 and f"{flag} is not supported: " in text
 
 
-@pytest.mark.parametrize(
-    ("text", "size"), [("4096", 4096), ("500MB", 5 * 10**8), ("1.1g", 11 * 10**8)]
-)
-def test_sizes(text, size):
-    assert flags.parse(["--kv-cache-bytes", text]).kv_cache_bytes == size
+def test_the_flags_reach_the_engine():
+    flags = "--decode-concurrency 3 --prompt-concurrency 2 --kv-cache-bytes 1.1g --no-wired-limit"
+    settings = settings_of(*flags.split())
+    expected = {"max_running": 3, "max_prompts": 2, "max_bytes": 11 * 10**8, "max_prefixes": 1024}
+    assert expected.items() <= settings.engine_options.items() and not settings.wires_memory
 
 
 @pytest.mark.parametrize(
     ("flag", "value", "message"),
     [
-        ("--kv-cache-bytes", "0", "such as 500MB"),
         ("--kv-cache-bytes", "plenty", "such as 500MB"),
-        ("--prompt-concurrency", "0", "at least 1, but is 0"),
+        ("--prompt-concurrency", "0", "at least 1"),
+        ("--top-p", "1.5", "from 0 to 1"),
+        ("--temp", "nan", "from 0 to inf"),
+        ("--chat-template-args", "[]", "a JSON object"),
+        ("--api-key", "", "must not be empty"),
     ],
 )
 def test_bad_values(command, flag, value, message):
@@ -74,17 +157,22 @@ def test_bad_values(command, flag, value, message):
     assert code == 2 and message in text
 
 
-def test_what_keeps_it_from_starting(command, tmp_path):
-    code, text = command("--model", tmp_path, "--port", 0)
-    assert code == 1 and f"Cannot load the model {tmp_path}" in text
+def test_what_keeps_it_from_starting(command, saved, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        code, text = command("--port", taken.getsockname()[1])
-    assert code == 1 and "Cannot listen on 127.0.0.1" in text
+        for flags, message in (
+            (("--model", tmp_path), f"Cannot load the model {tmp_path}"),
+            (("--model", saved(), "--adapter-path", tmp_path), "Cannot load the adapter"),
+            (("--model", saved(), "--cache-dir-bytes", "1GB"), "needs a cache_dir"),
+            (("--served-model-name", "*"), "needs --model"),
+            (("--port", taken.getsockname()[1]), "Cannot listen on 127.0.0.1"),
+            (("--port", 70000), "Cannot listen on 127.0.0.1"),
+        ):
+            code, text = command("--port", 0, *flags)
+            assert code == 1 and message in text
 
 
 def test_without_a_model_requests_name_one(saved, alone):
-    with paged_server("--max-tokens", 3) as client:
+    with paged_server() as client:
         with pytest.raises(openai.NotFoundError, match="must name a model"):
             client.complete("w5")
-        reply = client.complete("w5", openai.omit, model=saved(), **ENDLESS)
-    assert text_of(reply).split() == alone("w5", 3)
+        assert text_of(client.complete("w5", model=saved(), **ENDLESS)).split() == alone("w5", 6)

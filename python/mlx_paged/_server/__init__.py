@@ -1,7 +1,16 @@
-"""`mlx-paged serve`. The protocol, templates, sampling and batching are mlx-lm's.
+"""`mlx-paged serve`: HTTP over `lm.Engine`. Each module uses only those listed below it.
 
-http         takes a request and makes it a job
-scheduler    the generating thread: loads models, and starts jobs in order
-engine       one model's running jobs, and the budget that they share
-unbatched    the jobs that mlx-lm serves one at a time
+server        the socket, uvicorn, and an orderly end
+app, guards   the routes, and who may use them
+exchange      one request's connection
+service       takes a query to the engine, and the engine's updates to its reply
+reply         a reply while it is generated
+switch        decides when the model changes
+metrics       what `/metrics` reports
+http_json     whole responses, and errors in each protocol's shape
+protocols/    one file for each: a body becomes a `Query`, and deltas become its reply
+prompts/      a query becomes tokens and a grammar
+generation/   the generating thread, the models that it loads, and the other ranks
+replies/      generated text becomes reasoning, an answer and tool calls
+query, settings, errors, limits    plain data
 """
