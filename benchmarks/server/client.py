@@ -20,13 +20,24 @@ def connect(port: int) -> HTTPConnection:
     return connection
 
 
-def is_healthy(port: int) -> bool:
-    with contextlib.suppress(ConnectionError), contextlib.closing(connect(port)) as connection:
-        connection.request("GET", "/health")
+def get(port: int, route: str) -> tuple[int, str]:
+    with contextlib.closing(connect(port)) as connection:
+        connection.request("GET", route)
         with connection.getresponse() as response:
-            response.read()
-            return response.status == 200
-    return False
+            return response.status, response.read().decode()
+
+
+def is_healthy(port: int) -> bool:
+    try:
+        return get(port, "/health")[0] == 200
+    except ConnectionError:
+        return False
+
+
+def metric(port: int, name: str) -> float:
+    lines = get(port, "/metrics")[1].splitlines()
+    (value,) = (line.split()[1] for line in lines if line.startswith(f"{name} "))
+    return float(value)
 
 
 def encode(body: Body, stream: bool = True) -> bytes:

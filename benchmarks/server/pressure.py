@@ -21,6 +21,7 @@ from . import client
 from .process import serving
 
 PROMPT = 500
+QUEUE_SECONDS = 20
 ENDLESS = 20000  # tokens: more than are read, and two such replies fit the budget
 
 
@@ -68,12 +69,12 @@ def streaming(port: int, data: bytes, route: str = client.TEXT) -> Iterator[Stre
         raise RuntimeError("A stream ended before the measurement did")
 
 
-def is_refused(connection: HTTPConnection) -> bool:
-    connection.sock.setblocking(False)
-    try:
-        return not connection.sock.recv(12).endswith(b" 200")
-    except BlockingIOError:
-        return False
+def wait_for_queue(port: int, length: int) -> None:
+    deadline = time.monotonic() + QUEUE_SECONDS
+    while (found := client.metric(port, "mlx_paged_requests_waiting")) != length:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{length} requests should be waiting, but {found:.0f} are")
+        time.sleep(0.1)
 
 
 def waiting(port: int, words: RandomText, load: Load) -> list[Trial]:
@@ -82,19 +83,17 @@ def waiting(port: int, words: RandomText, load: Load) -> list[Trial]:
     calm = [lasting(load.seconds)]
     with contextlib.ExitStack() as stack:
         start = time.perf_counter()
-        connections = []
         for data in requests:
-            connections.append(stack.enter_context(contextlib.closing(client.connect(port))))
-            client.send(connections[-1], data)
-        # The server may still be tokenising when the last one has been sent.
-        arriving = Span(start, lasting(load.seconds).end)
+            client.send(stack.enter_context(contextlib.closing(client.connect(port))), data)
+        wait_for_queue(port, load.waiting)
+        arriving = Span(start, time.perf_counter())
         queued = lasting(load.seconds)
-        note = f"{sum(map(is_refused, connections))} refused"
-    lasting(load.seconds)  # for the server to cancel them
+    wait_for_queue(port, 0)
     calm.append(lasting(load.seconds))
+    note = f"in {arriving.end - start:.2f} s"
     return [
-        Trial(f"{load.waiting:,} requests arrive", arriving, calm, least=None),
-        Trial(f"{load.waiting:,} requests wait", queued, calm, note),
+        Trial(f"{load.waiting:,} requests arrive", arriving, calm, note, least=None),
+        Trial(f"{load.waiting:,} requests wait", queued, calm),
     ]
 
 

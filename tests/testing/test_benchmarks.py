@@ -373,4 +373,4 @@ def test_a_stream_is_timed_under_pressure(saved, capsys):
     load = pressure.Load(seconds=0.1, waiting=3, oversized_bytes=600_000)
     targets = pressure.compare(DENSE, saved, ["waiting", "oversized"], load, rounds=1)
     assert [target.least for target in targets] == [None, 0.9, 0.9]
-    assert "| 0 refused |" in capsys.readouterr().out
+    assert "| 400 after " in capsys.readouterr().out
