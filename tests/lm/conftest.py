@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 from lm_support import make_model, save_model, uncompiled_fixture  # noqa: F401
 
@@ -35,3 +37,19 @@ def gather_from(monkeypatch):
             monkeypatch.setattr("mlx_paged._base.dense.is_fused", lambda *_: True)
 
     return choose
+
+
+@pytest.fixture
+def make_engine():
+    """`lm.Engine`, closed when the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda model, tokenizer=None, **options: stack.enter_context(
+            lm.Engine(model, tokenizer, **{"warm_up": False, **options})
+        )
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """The depth of speculation then does not depend on how long steps take."""
+    monkeypatch.setattr("mlx_paged.lm._engine.depth.Depth.record", lambda *_: None)
+    monkeypatch.setattr("mlx_paged.lm._engine.depth._cost_ratio", lambda *_: 0.5)

@@ -1,12 +1,18 @@
 """`mlx-paged generate`, on a tiny model in a folder."""
 
 import io
+import json
 import re
+import signal
 import sys
 
+import mlx.core as mx
 import mlx_lm
 import pytest
+from lm_support import make_model, save_model
+from mlx.utils import tree_flatten
 from mlx_lm import generate
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_paged as mp
 from mlx_paged import _cli, lm
@@ -43,7 +49,7 @@ def test_replies_come_in_order_after_progress(folder, command):
     code, out, err = command("--prompt", PROMPTS[0], "--prompt", PROMPTS[1])
     replies = [f"[{n}] {stock_reply(folder, prompt)}" for n, prompt in enumerate(PROMPTS, 1)]
     assert (code, out.splitlines()) == (0, replies)
-    assert re.match(r"Prompt: 514 of 605 tokens\n", err)
+    assert re.match(r"Prompt: 3 of 605 tokens\nPrompt: \d+ of 605", err)
 
 
 def test_beams_on_int8(folder, command):
@@ -64,6 +70,65 @@ def test_token_budget(folder, command):
     assert command("--prompt", PROMPTS[0], "--token-budget", "64")[:2] == (0, reply + "\n")
 
 
+def test_sampling(folder, command):
+    options = {"max_tokens": 6, "temperature": 0.9, "top_p": 0.9, "seed": 3}
+    with lm.Engine(*mlx_lm.load(folder)) as engine:
+        (expected,) = engine.generate(["w1 w9 w2"], **options)
+    assert expected.text != stock_reply(folder, "w9")
+    result = command("--prompt", "w9", "--temp", "0.9", "--top-p", "0.9", "--seed", "3")
+    assert result[:2] == (0, expected.text + "\n")
+
+
+def test_a_system_prompt_and_an_adapter(command, tmp_path):
+    template = "{% for m in messages %}w{{ m.role | length }} {{ m.content }} {% endfor %}"
+    folder, config = save_model(tmp_path, model := make_model(), template), {"rank": 2}
+    config |= {"scale": 99.0, "dropout": 0.0}
+    model.freeze()
+    linear_to_lora_layers(model, 1, config)
+    weights = {name: w + 0.1 for name, w in tree_flatten(model.trainable_parameters())}
+    (adapter := tmp_path / "adapter").mkdir()
+    mx.save_safetensors(str(adapter / "adapters.safetensors"), weights)
+    settings = {"num_layers": 1, "lora_parameters": config}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    base, adapted = (
+        generate(*mlx_lm.load(folder, adapter_path=path), "w6 w8 w4 w9", max_tokens=6)
+        for path in (None, str(adapter))
+    )
+    flags = "--model", folder, "--system-prompt", "w8", "--prompt", "w9"
+    assert command(*flags)[1] == base + "\n" != adapted + "\n"
+    assert command(*flags, "--adapter-path", str(adapter))[1] == adapted + "\n"
+
+
+def test_speculation(folder, command, free_drafts):
+    expected = 0, stock_reply(folder, "w9") + "\n"
+    assert command("--prompt", "w9", "--speculate", "ngram")[:2] == expected
+    *result, err = command("--prompt", "w9", "--draft-model", folder)
+    assert tuple(result) == expected and "4 of 4 drafts accepted" in err
+
+
+def test_sigterm_flushes_the_cache_folder(folder, command, tmp_path, monkeypatch):
+    flags, received = ("--prompt", PROMPTS[0], "--cache-dir", str(tmp_path)), []
+    before = signal.signal(
+        signal.SIGTERM, lambda *_: received.append(len(list(tmp_path.rglob("*"))))
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(_cli.generate._Meter, "show_progress", lambda *_: signal.raise_signal(15))
+        command(*flags)
+    signal.signal(signal.SIGTERM, before)
+    assert received[0] > 3
+    code, out, err = command(*flags)
+    assert (code, out) == (0, stock_reply(folder, PROMPTS[0]) + "\n") and "after 512 cached" in err
+
+
+@pytest.mark.parametrize("flags", [[], ["--beams", "2"]])
+def test_learned_positions(command, tmp_path, flags):
+    folder = save_model(tmp_path, make_model("gpt2", n_positions=8), None)
+    code, out, err = command("--model", folder, "--prompt", "w5 " * 9, *flags)
+    assert (code, out) == (1, "") and "9 tokens, but the model has only 8 positions" in err
+    code, out, err = command("--model", folder, "--prompt", "w5 " * 6, *flags)
+    assert (code, len(out.split())) == (0, 3) and (flags or "was cut short" in err)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_standard_input(folder, command, encoding):
     code, out, _ = command("--prompt", "-", stdin="w9\r\nw4".encode(encoding))
@@ -75,6 +140,10 @@ def test_standard_input(folder, command, encoding):
     [
         (["--prompt", "w1", "--prompt", " "], 1, "Prompt 2 is empty"),
         (["--prompt", "-"], 1, "must be UTF-8"),
+        (["--prompt", "caf\udce9"], 1, "Prompt 1 must be UTF-8"),
+        (["--prompt", "w1", "--top-p", "2"], 1, "top_p must be a number from 0 to 1"),
+        (["--prompt", "w1", "--beams", "2", "--seed", "1"], 1, "--seed cannot be used with"),
+        (["--prompt", "w1", "--kv-cache-bytes", "1KB"], 1, "can never fit"),
         (["--prompt", "w1", "--beams", "0"], 2, "at least 1, but is '0'"),
         (["--prompt", "w1", "--max-tokens", "many"], 2, "whole number"),
         (["--prompt", "w1", "--token-budget", "20"], 1, "20 tokens is too small"),

@@ -13,6 +13,8 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
 from support import ROOT
 
+from mlx_paged import lm
+
 CHUNK = 11
 TOLERANCE = 2e-3  # of the spread of the log probabilities
 # Prompts, each with the reply that is forced. The longest passes a block, a window and a selection.
@@ -80,6 +82,27 @@ def is_wrong_in_a_batch(model, replies, prompts_at_once):
         return True
 
 
+def by_the_engine(model):
+    """As `batched`, with each request twice so that they share prefixes; and whether it batches."""
+    rows = [[] for _ in REQUESTS * 2]
+
+    def sampler_for(row, reply):
+        def sampler(logprobs):
+            row.append(logprobs[0])
+            return mx.array([reply[len(row) - 1]])
+
+        return sampler
+
+    with lm.Engine(model, None, prefill_step_size=CHUNK, warm_up=False) as engine:
+        for row, (prompt, reply) in zip(rows, REQUESTS * 2, strict=True):
+            engine.add(prompt, max_tokens=len(reply), sampler=sampler_for(row, reply))
+            engine.step() if row is rows[1] else None
+        while engine.has_work:
+            engine.step()
+        assert engine.stats.cached_tokens > 0
+        return [np.array(mx.stack(row)) for row in rows], engine._models[0].runner.can_batch
+
+
 def test_the_table_lists_each_architecture_once():
     assert sorted(listed("All", "Some", "None", "Untested")) == sorted(architectures.names())
     assert len(listed("None")) <= 7
@@ -105,6 +128,9 @@ def test_architecture(install, name):
         assert distance([alone(model, *REQUESTS[0])], whole[:1]) <= TOLERANCE
         if can_batch:
             assert distance(batched(model, 8 if can_pad else 1), replies) <= TOLERANCE
+        actual, is_batched = by_the_engine(model)
+        assert distance(actual, replies * 2) <= TOLERANCE
+        assert is_batched == (name not in listed("One pass each"))
         handle.uninstall()
 
         model.set_dtype(mx.bfloat16)  # as checkpoints are; a model may then mix types

@@ -1,4 +1,4 @@
-"""mlx-lm's caches in a prefix cache, and its recurrent states in the budget."""
+"""A model's namespace, its recurrent states in the budget, and its caches across threads."""
 
 import concurrent.futures
 import gc
@@ -9,44 +9,6 @@ from lm_support import alone, assert_agree, feed, make_model, make_prompt, stock
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
-
-import mlx_paged as mp
-from mlx_paged.lm import _prefixes
-
-
-@pytest.mark.filterwarnings("ignore:.*No layer can be paged")
-@pytest.mark.parametrize(
-    ("family", "partial"),
-    [
-        ("llama", 25),
-        ("gemma3_text", 25),
-        ("lfm2", 0),
-        ("falcon_h1", 0),
-        ("plamo", 25),
-        ("deepseek_v32", 25),
-        ("minimax_m3_vl", 25),
-    ],
-)
-def test_a_cache_goes_on_after_a_restart(install, tmp_path, family, partial):
-    prompt, expected = make_prompt(37), stock_alone(family, 37)
-
-    def start():
-        handle = install(model := make_model(family))
-        options = {"directory": tmp_path, "namespace": handle.namespace}
-        return model, handle.manager, mp.PrefixCache(handle.manager, **options)
-
-    model, manager, prefixes = start()
-    with prefixes:
-        feed(model, cache := make_prompt_cache(model), prompt[:30])
-        _prefixes.insert(prefixes, manager, prompt[:30], cache)
-        assert_agree(alone(model, prompt[30:], prompt_cache=cache), expected)
-
-    model, manager, prefixes = start()
-    with prefixes:
-        for tokens, length in ((prompt[:25], partial), (prompt, 30), (prompt, 30)):
-            cache = make_prompt_cache(model)
-            assert _prefixes.restore(prefixes, tokens, cache) == length
-            assert_agree(alone(model, prompt[length:], prompt_cache=cache), expected)
 
 
 def test_the_namespace_follows_the_model(install):

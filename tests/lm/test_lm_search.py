@@ -82,7 +82,7 @@ def test_a_long_prompt_is_stored_and_read_once(fast_backend, install, calls):
     model, prompt = make_model(), make_prompt(520)
     handle = install(model)
     samples = lm.generate_samples(model, make_tokenizer(), mx.array(prompt), 8, max_tokens=4)
-    assert calls["attend_shared_prefix"] == 3 * len(model.layers)
+    assert calls["attend_shared_prefix"] == 4 * len(model.layers)
     assert handle.manager.peak_used_bytes == (32 + 8) * 16 * 2 * (2 * 2 * 8 * 4)
     logprobs = logprobs_of(model, prompt + samples[5].tokens)[519:-1]
     total = logprobs[np.arange(4), samples[5].tokens].sum()

@@ -2,18 +2,23 @@
 
 import argparse
 import codecs
+import contextlib
 import os
+import signal
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any, get_args
+from collections.abc import Generator, Iterator
+from typing import Any
 
-from .._base.options import PoolDtype
+from .._base.errors import detail_of
 from .._kv.budget import OutOfBlocksError
-from .._kv.eviction import Eviction
+from .engine_flags import add_engine_flags, at_least, engine_options
 
 # Prompt tokens per forward pass, and so between two reports of progress.
 _CHUNK = 512
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed")
+_NOT_FOR_BEAMS = (*_SAMPLING, "cache_dir", "cache_dir_bytes", "speculate", "draft_model")
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -24,28 +29,26 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="repeat it for a batch; - reads standard input",
     )
-    parser.add_argument("--max-tokens", type=_positive, default=256, help="default: %(default)s")
-    parser.add_argument("--kv-cache-dtype", choices=get_args(PoolDtype), default="auto")
-    parser.add_argument("--beams", type=_positive, default=1, help="default: greedy decoding")
-    parser.add_argument(
-        "--token-budget",
-        type=_positive,
-        help="evict down to this many cached tokens per sequence; default: keep all",
+    parser.add_argument("--system-prompt", help="comes before each prompt; - as for --prompt")
+    parser.add_argument("--max-tokens", type=at_least(1), default=256, help="default: %(default)s")
+    parser.add_argument("--beams", type=at_least(1), default=1, help="default: no beam search")
+    sampling = parser.add_argument_group("sampling")
+    sampling.add_argument("--temperature", "--temp", type=float, help="default: 0, which is greedy")
+    sampling.add_argument("--top-p", type=float, help="keep the likeliest tokens up to this mass")
+    sampling.add_argument("--top-k", type=at_least(0), help="keep so many of the likeliest")
+    sampling.add_argument(
+        "--min-p", type=float, help="keep those this likely, relative to the best"
     )
-    parser.set_defaults(run=run)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
-    return int(text)
+    sampling.add_argument("--seed", type=int, help="the same one gives the same replies")
+    add_engine_flags(parser)
+    parser.set_defaults(run=run, prefill_step_size=_CHUNK)
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
         _generate(arguments)
     except (ImportError, OutOfBlocksError, ValueError) as error:
-        print(f"mlx-paged generate: {error}", file=sys.stderr)
+        print(f"mlx-paged generate: {detail_of(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -57,24 +60,25 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from .. import lm  # mlx-lm is an extra, and slow to import
+    from .. import lm  # noqa: F401  mlx-lm is an extra, and this says so if it is missing
 
-    texts = _read_prompts(arguments.prompt)
-    model, tokenizer = _load(arguments.model)
-    prompts = [_encode(tokenizer, text) for text in texts]
+    for name in _NOT_FOR_BEAMS if arguments.beams > 1 else ():
+        if getattr(arguments, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} cannot be used with --beams.")
+    system, *texts = _read_prompts([arguments.system_prompt or "", *arguments.prompt])
+    model, tokenizer = _load(arguments.model, arguments.adapter_path)
+    prompts = [_encode(tokenizer, system, text) for text in texts]
     meter = _Meter(sum(map(len, prompts)))
-    eviction = Eviction(arguments.token_budget) if arguments.token_budget else None
-    with lm.install(model, kv_cache_dtype=arguments.kv_cache_dtype, eviction=eviction) as handle:
-        answer = _search if arguments.beams > 1 else _stream
-        for piece in _in_order(answer(model, tokenizer, prompts, arguments, meter), len(prompts)):
+    answer = _search if arguments.beams > 1 else _stream
+    with contextlib.closing(answer(model, tokenizer, prompts, arguments, meter)) as pieces:
+        for piece in _in_order(pieces, len(prompts)):
+            meter.end_progress()
             print(piece, end="", flush=True)
-        cache = f"cache {handle.manager.peak_used_bytes / 2**20:.1f} MB at most"
-        if handle.stock_layers:
-            cache += f", and {len(handle.stock_layers)} layers on mlx-lm's own"
-    print(f"{meter.summary()}; {cache}", file=sys.stderr)
+    print(meter.summary(), file=sys.stderr)
 
 
 def _read_prompts(given: list[str]) -> list[str]:
+    """The first is the system prompt, which may be empty."""
     piped = ""
     if "-" in given:
         data = sys.stdin.buffer.read()
@@ -84,53 +88,71 @@ def _read_prompts(given: list[str]) -> list[str]:
         except UnicodeDecodeError as error:
             raise ValueError(f"Standard input must be UTF-8 text: {error}.") from None
     texts = [piped if text == "-" else text for text in given]
-    for number, text in enumerate(texts, 1):
-        if not text.strip():
-            raise ValueError(f"Prompt {number} is empty.")
+    for number, text in enumerate(texts):
+        name = f"Prompt {number}" if number else "The system prompt"
+        if number and not text.strip():
+            raise ValueError(f"{name} is empty.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} must be UTF-8 text: {error}.") from None
     return texts
 
 
-def _load(name: str) -> Any:
+def _load(name: str, adapter_path: str | None = None) -> Any:
     import mlx_lm
 
     try:
-        return mlx_lm.load(name)
+        return mlx_lm.load(name, adapter_path=adapter_path)
     except Exception as error:  # the hub, the file readers and the tokenizers each have their own
         raise ValueError(f"Cannot load the model {name}: {error}") from error
 
 
-def _encode(tokenizer: Any, text: str) -> Any:
+def _encode(tokenizer: Any, system: str, text: str) -> Any:
     if not tokenizer.has_chat_template:
-        return tokenizer.encode(text)
-    messages = [{"role": "user", "content": text}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        return tokenizer.encode(f"{system}\n\n{text}" if system else text)
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": text})
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    except Exception as error:  # as from one that takes no system prompt
+        raise ValueError(f"The model's chat template refuses the prompt: {error}") from error
 
 
 class _Meter:
     """Counts tokens and seconds, and shows how far a long prompt has come."""
 
     def __init__(self, prompt_tokens: int) -> None:
-        self._prompt_tokens = prompt_tokens
-        self.generated_tokens = 0
+        self._prompt_tokens, self._shows_progress = prompt_tokens, prompt_tokens > _CHUNK
+        self.generated_tokens = self.cached_tokens = 0
         self.prompt_seconds = self.generation_seconds = 0.0
+        self.remarks: list[str] = []
 
     def show_progress(self, done: int) -> None:
-        # Once a reply is on the screen, progress would be written into it.
-        if self._prompt_tokens > _CHUNK and not self.generated_tokens:
+        if self._shows_progress:
             end = "\r" if sys.stderr.isatty() else "\n"
             print(f"Prompt: {done} of {self._prompt_tokens} tokens", end=end, file=sys.stderr)
 
-    def count(self, tokens: int) -> None:
-        if self._prompt_tokens > _CHUNK and not self.generated_tokens and sys.stderr.isatty():
+    def end_progress(self) -> None:
+        """Once a reply is on the screen, progress would be written into it."""
+        if self._shows_progress and sys.stderr.isatty():
             print("\033[K", end="", file=sys.stderr, flush=True)
-        self.generated_tokens += tokens
+        self._shows_progress = False
 
     def summary(self) -> str:
         def rate(tokens: int, seconds: float) -> str:
             return f"{tokens} tokens at {tokens / max(seconds, 1e-9):.1f}/s"
 
-        prompt = rate(self._prompt_tokens, self.prompt_seconds)
-        return f"Prompt {prompt}; generated {rate(self.generated_tokens, self.generation_seconds)}"
+        prompt = rate(self._prompt_tokens - self.cached_tokens, self.prompt_seconds)
+        cached = f", after {self.cached_tokens} cached" if self.cached_tokens else ""
+        generated = rate(self.generated_tokens, self.generation_seconds)
+        return "; ".join([f"Prompt {prompt}{cached}", f"generated {generated}", *self.remarks])
+
+    def note_cache(self, handle: Any) -> None:
+        cache = f"cache {handle.manager.peak_used_bytes / 2**20:.1f} MB at most"
+        if handle.stock_layers:
+            cache += f", and {len(handle.stock_layers)} layers on mlx-lm's own"
+        self.remarks.insert(0, cache)
 
 
 # A prompt's number, more of its reply, and whether that is the end of it.
@@ -139,38 +161,77 @@ _Piece = tuple[int, str, bool]
 
 def _stream(
     model: Any, tokenizer: Any, prompts: list[Any], arguments: argparse.Namespace, meter: _Meter
-) -> Iterator[_Piece]:
-    from mlx_lm.generate import BatchGenerator
+) -> Generator[_Piece, None, None]:
+    from mlx_lm.generate import wired_limit
 
-    generator = BatchGenerator(
+    from .. import lm
+
+    draft_model = _load(arguments.draft_model)[0] if arguments.draft_model else None
+    options = {name: getattr(arguments, name) for name in ("max_tokens", *_SAMPLING)}
+    engine = lm.Engine(
         model,
-        max_tokens=arguments.max_tokens,
-        stop_tokens=[[token] for token in tokenizer.eos_token_ids],
-        prefill_step_size=_CHUNK,
+        tokenizer,
+        draft_model=draft_model,
+        max_prefixes=len(prompts) if arguments.cache_dir else 0,  # no later prompt will come
+        warm_up=False,
+        **engine_options(arguments),
     )
-    detokenizers = {uid: tokenizer.detokenizer for uid in generator.insert(prompts)}
-    done: dict[int, int] = {}
-    with generator.stats() as stats:
-        while detokenizers:
-            read, generated = generator.next()
-            if read:
-                done.update((response.uid, response.progress[0]) for response in read)
-                meter.show_progress(sum(done.values()))
-            for response in generated:
-                meter.count(1)
-                detokenizer = detokenizers[response.uid]
-                if response.finish_reason != "stop":
-                    detokenizer.add_token(response.token)
-                if response.finish_reason:
-                    detokenizers.pop(response.uid).finalize()
-                yield response.uid, detokenizer.last_segment, bool(response.finish_reason)
-    meter.prompt_seconds, meter.generation_seconds = stats.prompt_time, stats.generation_time
-    generator.close()
+    # The engine closes before a signal takes effect, so that its prefixes reach the disk.
+    with _deferred_signals() as signals, engine, wired_limit(model):
+        numbers = {engine.add(prompt, **options): n for n, prompt in enumerate(prompts)}
+        done, lengths = [0] * len(prompts), [0] * len(prompts)
+        started = time.perf_counter()
+        while engine.has_work and not signals:
+            updates, before = engine.step(), sum(done)
+            for update in updates:
+                done[numbers[update.request]] = update.prompt_read
+            if sum(done) > before:
+                meter.show_progress(sum(done))
+            for update in (update for update in updates if update.tokens or update.finish_reason):
+                number = numbers[update.request]
+                if update.error:
+                    raise ValueError(f"Reply {number + 1} failed: {update.error}")
+                meter.generated_tokens += len(update.tokens)
+                lengths[number] += len(update.tokens)
+                if update.finish_reason == "length" and lengths[number] < arguments.max_tokens:
+                    cause = "the cache's budget or the model's positions ran out"
+                    meter.remarks.append(f"reply {number + 1} was cut short: {cause}")
+                yield number, update.text, bool(update.finish_reason)
+        stats = engine.stats
+        meter.cached_tokens, meter.prompt_seconds = stats.cached_tokens, stats.prompt_seconds
+        meter.generation_seconds = time.perf_counter() - started - stats.prompt_seconds
+        meter.note_cache(engine.handle)
+        if stats.drafted_tokens:
+            meter.remarks.append(
+                f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted"
+            )
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM waits for the end of the block. A second one does not."""
+    received: list[int] = []
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        restore()
+    for number in received:
+        signal.raise_signal(number)
 
 
 def _search(
     model: Any, tokenizer: Any, prompts: list[Any], arguments: argparse.Namespace, meter: _Meter
-) -> Iterator[_Piece]:
+) -> Generator[_Piece, None, None]:
     """The best beam is known only at the end, so each reply comes whole."""
     from .. import lm
 
@@ -180,21 +241,25 @@ def _search(
         times.append(time.perf_counter())
         meter.show_progress(done)
 
-    for number, prompt in enumerate(prompts):
-        start = time.perf_counter()
-        best, *_ = lm.beam_search(
-            model,
-            tokenizer,
-            prompt,
-            arguments.beams,
-            max_tokens=arguments.max_tokens,
-            prefill_step_size=_CHUNK,
-            prompt_progress_callback=on_progress,
-        )
-        meter.prompt_seconds += times[-1] - start
-        meter.generation_seconds += time.perf_counter() - times[-1]
-        meter.count(len(best.tokens) + (best.finish_reason == "stop"))
-        yield number, best.text, True
+    given = engine_options(arguments)
+    options = {name: given[name] for name in ("kv_cache_dtype", "max_bytes", "eviction")}
+    with lm.install(model, **options) as handle:
+        for number, prompt in enumerate(prompts):
+            start = time.perf_counter()
+            best, *_ = lm.beam_search(
+                model,
+                tokenizer,
+                prompt,
+                arguments.beams,
+                max_tokens=arguments.max_tokens,
+                prefill_step_size=arguments.prefill_step_size,
+                prompt_progress_callback=on_progress,
+            )
+            meter.prompt_seconds += times[-1] - start
+            meter.generation_seconds += time.perf_counter() - times[-1]
+            meter.generated_tokens += len(best.tokens) + (best.finish_reason == "stop")
+            yield number, best.text, True
+        meter.note_cache(handle)
 
 
 def _in_order(pieces: Iterator[_Piece], count: int) -> Iterator[str]:
@@ -206,7 +271,7 @@ def _in_order(pieces: Iterator[_Piece], count: int) -> Iterator[str]:
         held[number] += text + "\n" * is_last
         if is_last:
             finished.add(number)
-        while current < count:
+        while number <= current < count:
             yield held[current]
             held[current] = ""
             if current not in finished:

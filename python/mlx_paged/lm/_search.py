@@ -11,6 +11,7 @@ from mlx_lm.sample_utils import make_sampler
 from .._base.checks import expect_count
 from ._engine import Completion, Engine, PromptTooLongError
 from ._engine.intake import encode
+from ._engine.paged_model import learned_positions
 from ._hooks import handle_of
 
 Progress = Callable[[int, int], None]
@@ -152,6 +153,13 @@ def beam_search(
     operation = "lm.beam_search"
     counts = {"max_tokens": max_tokens, "prefill_step_size": prefill_step_size}
     tokens = _checked_prompt(operation, model, tokenizer, prompt, num_beams=num_beams, **counts)
+    if positions := learned_positions(model):
+        if len(tokens) > positions:
+            raise ValueError(
+                f"[{operation}] The prompt has {len(tokens):,} tokens, but the model has only "
+                f"{positions:,} positions."
+            )
+        max_tokens = min(max_tokens, positions + 1 - len(tokens))
     if not math.isfinite(length_penalty):
         raise ValueError(f"[{operation}] length_penalty must be finite, but is {length_penalty}.")
 

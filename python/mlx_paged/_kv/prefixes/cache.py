@@ -159,16 +159,19 @@ class PrefixCache:
         """:meth:`match`, with the arrays that the prefix was inserted with."""
         return self._find("PrefixCache.find", tokens)
 
-    def suggest_checkpoints(self, tokens: TokensLike, start: int = 0) -> list[int]:
+    def suggest_checkpoints(
+        self, tokens: TokensLike, start: int = 0, *, always: bool = False
+    ) -> list[int]:
         """The lengths at which to :meth:`insert`, while reading a prompt from ``start`` on.
 
         They are where the prompt leaves those seen before, just before its end, and every few
-        thousand tokens. The list is empty if matches are exact to the token without them.
+        thousand tokens. The list is empty if matches are exact to the token without them. Pass
+        ``always`` if your own arrays cannot be trimmed, which the cache learns only from an insert.
         """
         operation = self._begin("PrefixCache.suggest_checkpoints")
         tokens = as_tokens(operation, tokens)
         start = expect_count(operation, "start", start, least=0)
-        if not self._needs_checkpoints:
+        if not (always or self._needs_checkpoints):
             return []
         path, seen = trie.walk(self._root, tokens)
         if self._disk:

@@ -52,9 +52,10 @@ class Node:
 
     @property
     def is_covered(self) -> bool:
-        """Whether an entry below this node can go back to it."""
+        """Whether an entry below this node can go back as far as its own can."""
         below = (child.best for child in self.children.values())
-        return any(best and best.shortest <= self.end for best in below)
+        shortest = self.entry.shortest if self.entry else self.end
+        return any(best and best.shortest <= shortest for best in below)
 
 
 Path = list[Node]  # from the root down

@@ -24,11 +24,11 @@ _LAYOUT = "layout"
 
 class Checkpoints:
     def __init__(self, runner: Runner, prefixes: PrefixCache, is_on: bool) -> None:
-        self._runner, self.prefixes, self._is_on = runner, prefixes, is_on
+        self._runner, self.prefixes, self.is_on = runner, prefixes, is_on
 
     def insert(self, tokens: Tokens, context: Context) -> None:
         """The context must hold exactly these tokens. It may go on afterwards."""
-        if not self._is_on or not len(tokens):
+        if not self.is_on or not len(tokens):
             return
         if self._runner.is_all_paged:
             self.prefixes.insert(tokens, context.sequence)

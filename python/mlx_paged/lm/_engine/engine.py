@@ -157,7 +157,7 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Whether :meth:`step` has anything left to do or to report."""
-        return bool(self._scheduler.running or self._scheduler.waiting or self._loop.updates)
+        return self._loop.has_work
 
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
         """A completion for each prompt, or ``n`` for each, in order. ``options``: :class:`Options`.
@@ -206,8 +206,7 @@ class Engine:
         elif (request := self._own(prompt))._is_added:
             raise argument_error(OPERATION, "The request has been added already.")
         request._is_added = True
-        for sample in request._samples:
-            self._scheduler.add(sample)
+        self._loop.add(request._samples)
         return request
 
     def step(self) -> list[Update]:
@@ -223,18 +222,14 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         """No further update comes for it. Its cache becomes an idle prefix."""
-        if self._own(request)._is_added:
-            self._loop.recover()
-            for sample in request._samples[:]:
-                self._loop.retire(sample)
+        self._loop.cancel(self._own(request)._samples)
         request._samples = []
         self._loop.updates = [u for u in self._loop.updates if u.request is not request]
 
     def rest(self) -> None:
         """Gives back memory that only running requests needed. Call it when there is no work."""
         self._expect_open()
-        self._loop.recover()
-        self._loop.settle()
+        self._loop.finish_passes()
         self._memory.limit_idle_bytes()
         for model in self._models:
             if model.handle.reserved_bytes > 2 * model.handle.used_bytes:
@@ -249,9 +244,9 @@ class Engine:
         with contextlib.ExitStack() as stack:
             for model in self._models:
                 stack.callback(model.close)
-            for sample in [*self._scheduler.running, *self._scheduler.waiting]:
-                self.cancel(sample.request)
-            self._loop.settle()
+            self._loop.cancel(self._loop.samples)
+            self._loop.finish_passes()
+            self._loop.updates = []
 
     def __enter__(self) -> "Engine":
         return self

@@ -55,39 +55,81 @@ class Loop:
         self.updates: list[Update] = []
         self._flights: list[_Flight] = []
         self._order: tuple[list[Sample], list[Sample]] = [], []
-        self._is_stepping = False
+        # An interrupt can come between any two lines. These let `_recover` put things in order.
+        self._samples: dict[Sample, None] = {}
+        self._is_changing = False
+        self._being_extended: Sample | None = None
+
+    def add(self, samples: list[Sample]) -> None:
+        self._begin()
+        self._samples |= dict.fromkeys(samples)
+        for sample in samples:
+            self._scheduler.add(sample)
+        self._is_changing = False
+
+    def cancel(self, samples: list[Sample]) -> None:
+        """Their caches are worth keeping: their prompts are likely to come again."""
+        self._begin()
+        for sample in [sample for sample in samples if sample in self._samples]:
+            self._retire(sample, keep=True)
+        self._is_changing = False
 
     def step(self) -> None:
-        self.recover()
-        self._is_stepping = True
+        self._begin()
         self._admit()
         if chunks := self._scheduler.chunks(self._pace.allowance):
             self._read(chunks)
             self._admit()  # others may have waited for this prefix, which a decode would move past
         self._decode(is_between_chunks=bool(chunks))
         self._memory.limit_idle_bytes()
-        self._is_stepping = False
+        self._is_changing = False
 
-    def recover(self) -> None:
-        """After a step that was interrupted, as by Ctrl-C, no running cache can be trusted."""
-        if self._is_stepping:
-            self._flights = []
-            for sample in self._scheduler.running[:]:
-                self._restart(sample)
-            self._is_stepping = False
+    def finish_passes(self) -> None:
+        self._begin()
+        self._settle()
+        self._is_changing = False
 
-    def retire(self, sample: Sample, keep: bool = True) -> None:
-        """Even a cancelled sample's cache is worth keeping: its prompt is likely to come again."""
+    @property
+    def has_work(self) -> bool:
+        return bool(self._samples or self.updates)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return list(self._samples)
+
+    def _begin(self) -> None:
+        if self._is_changing:
+            self._recover()
+        self._is_changing = True
+
+    def _recover(self) -> None:
+        """After an interrupt, such as Ctrl-C, all start again from their tokens."""
+        self._flights, torn = [], self._being_extended
+        if torn and not torn.is_finished:
+            self.updates.append(update := torn.new_update())
+            torn.finish(update, "error", InterruptedError("Its last token was interrupted."))
+        self._being_extended = None
+        for sample in self.samples:
+            self._close(sample)
+            sample.wanted = len(sample.tokens)
+            if sample.is_finished:
+                self._forget(sample)
+        self._scheduler.start_over(self.samples)
+
+    def _retire(self, sample: Sample, keep: bool) -> None:
         sample.is_finished, was_running = True, sample.is_running
         self._scheduler.remove(sample)
-        sample.request._samples.remove(sample)
         if was_running and keep:
             self._checkpoint(sample)
         self._close(sample)
-        if not self._scheduler.running:
-            self._order = [], []
+        self._forget(sample)
 
-    def settle(self) -> None:
+    def _forget(self, sample: Sample) -> None:
+        request, self._order = sample.request, ([], [])
+        request._samples = [other for other in request._samples if other is not sample]
+        del self._samples[sample]
+
+    def _settle(self) -> None:
         """Reads back every pass that is under way."""
         self._land(len(self._flights))
 
@@ -102,7 +144,7 @@ class Loop:
             self.updates.append(sample.new_update())
 
     def _read(self, chunks: Counts) -> None:
-        self.settle()
+        self._settle()
         started, work = time.perf_counter(), 0.0
         for members in self._passes(chunks):
             counts = self._make_room({sample: chunks[sample] for sample in members})
@@ -134,7 +176,7 @@ class Loop:
         samples, speculation = self._decodes(), self._speculation
         plan = speculation.plan(samples, len(self._scheduler.running)) if speculation else {}
         if speculation and plan and self._flights:
-            self.settle()  # drafts follow the latest token
+            self._settle()  # drafts follow the latest token
             samples = self._decodes()
             plan = speculation.plan(samples, len(self._scheduler.running))
         started, earlier = time.perf_counter(), self._flights[:]
@@ -145,9 +187,9 @@ class Loop:
                 self._attempt(counts, self._launch, list(counts), own)
                 # Ranks must see a reply end in the same step, and a failure must name its cause.
                 if own or self._ranks or next(iter(counts)).has_failed_before:
-                    self.settle()
+                    self._settle()
         if is_between_chunks:
-            self.settle()  # or these tokens would wait for the next chunk
+            self._settle()  # or these tokens would wait for the next chunk
         else:
             self._land(sum(any(flight is old for old in earlier) for flight in self._flights))
         # A plain step that had no earlier one to wait for would look faster than it is.
@@ -191,7 +233,7 @@ class Loop:
             logits = logits[mx.array(places)]
         if self._flights and any(sample.rule.looks_back for sample in samples):
             mx.async_eval(logits)  # type: ignore[no-untyped-call]
-            self.settle()
+            self._settle()
         draws = sampling.draw(logits, rows)
         if self._ranks:
             tokens, logprobs = (_sharding.from_first_rank(self._ranks, a) for a in draws[:2])
@@ -238,13 +280,14 @@ class Loop:
     def _accept(self, sample: Sample, drawn: list[Any], row: int, flight: _Flight) -> None:
         """Takes the drawn tokens, up to the first that differs from its draft."""
         update = Update(sample.request, sample.index, sample.request.prompt_length)
-        drafts = flight.drafts.get(sample, ())
+        drafts, self._being_extended = flight.drafts.get(sample, ()), sample
+        self.updates.append(update)
         sample.extend(update, *drawn[row])
         for ahead, draft in enumerate(drafts, 1):
             if sample.is_finished or draft != update.tokens[-1]:
                 break
             sample.extend(update, *drawn[row + ahead])
-        self.updates.append(update)
+        self._being_extended = None
         self.stats.generated_tokens += len(update.tokens)
         if drafts and update.tokens:
             self.stats.drafted_tokens += len(drafts)
@@ -255,7 +298,7 @@ class Loop:
                 sample.context.roll_back(sample.computed, stock)
                 sample.backlog = sample.wanted - 1 - sample.computed
         if sample.is_finished:
-            self.retire(sample, keep=update.error is None)
+            self._retire(sample, keep=update.error is None)
 
     def _passes(self, counts: Counts) -> list[list[Sample]]:
         """No prompt is padded, so only chunks of the same length share a pass."""
@@ -271,10 +314,10 @@ class Loop:
     def _make_room(self, counts: Counts) -> Counts:
         """Of a pass, the samples that can go on. Their inputs are on the host, or in one flight."""
         if any(s.wanted > len(s.tokens) for s in counts) and not self._flight_of(counts):
-            self.settle()
+            self._settle()
         if all(sample.is_running for sample in counts) and self._memory.can_append(counts):
             return counts
-        self.settle()  # a cache is kept by its tokens, and a reply that ends makes room
+        self._settle()  # a cache is kept by its tokens, and a reply that ends makes room
         before = self._scheduler.running[:]
         left = self._scheduler.make_room(counts)
         for sample in before:
@@ -288,7 +331,7 @@ class Loop:
         try:
             run(*args)
         except Exception as error:  # a model may raise anything
-            self.settle()
+            self._settle()
             self._blame(samples, error)
             return False
         return True
@@ -307,9 +350,6 @@ class Loop:
                 self._restart(sample)
 
     def _restart(self, sample: Sample) -> None:
-        if sample.is_finished:
-            self.retire(sample, keep=False)
-            return
         self._close(sample)
         sample.wanted = len(sample.tokens)
         if sample.is_running:
@@ -318,7 +358,7 @@ class Loop:
     def _end(self, sample: Sample, reason: FinishReason, error: Exception | None = None) -> None:
         self.updates.append(update := sample.new_update())
         sample.finish(update, reason, error)
-        self.retire(sample, keep=error is None)
+        self._retire(sample, keep=error is None)
 
     def _checkpoint(self, sample: Sample) -> None:
         try:

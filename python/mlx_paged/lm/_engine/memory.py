@@ -20,9 +20,7 @@ class CacheMemory:
     ) -> None:
         self._manager, self._checkpoints = runner.manager, checkpoints
         self._max_chunk, self._max_idle_bytes = max_chunk, max_idle_bytes
-        self._needs_checkpoints = not runner.is_all_paged or any(
-            layer.window for layer in runner.manager.layers
-        )
+        self._needs_checkpoints = checkpoints.is_on and not runner.can_always_trim
         self._opened_at: dict[Sample, int] = {}
 
     def shared_length(self, job: Sample, other: Sample) -> int:
@@ -37,16 +35,19 @@ class CacheMemory:
                 job.context = other.context.fork(length)
         self._opened_at[job] = job.computed = len(job.context)
 
-        job.checkpoints = set(self._checkpoints.prefixes.suggest_checkpoints(keys, job.computed))
+        job.checkpoints = set()
         if self._needs_checkpoints:
+            prefixes = self._checkpoints.prefixes
+            job.checkpoints.update(prefixes.suggest_checkpoints(keys, job.computed, always=True))
             job.checkpoints.update(job.request.options.checkpoints)
             job.checkpoints.add(max(shared.values(), default=0))
         if job.needs_embeddings:
             job.checkpoints.add(job.request.prompt_length)  # a chunk is all embeddings or none
 
     def close(self, job: Sample) -> None:
-        if self._opened_at.pop(job, None) is not None:
+        if hasattr(job, "context"):
             job.context.free()
+        self._opened_at.pop(job, None)
 
     def checkpoint(self, job: Sample) -> None:
         self._checkpoints.insert(job.first_keys(job.computed), job.context)

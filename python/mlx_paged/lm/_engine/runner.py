@@ -71,6 +71,7 @@ class Runner:
 
     Attributes:
         is_all_paged: Whether rows can be padded and trimmed, each by its own amount.
+        can_always_trim: Whether a context can also go back by any number of tokens.
         can_batch: Whether one pass can take several sequences.
     """
 
@@ -81,6 +82,8 @@ class Runner:
         self._paged = paged_leaves(self._blank)
         self._stock = [leaf for leaf in leaves(self._blank) if not isinstance(leaf, PagedCache)]
         self.is_all_paged = not self._stock
+        forgets = self._installation.evicts or any(layer.window for layer in self.manager.layers)
+        self.can_always_trim = self.is_all_paged and not forgets
         # mlx-lm's own batches of keys and values are padded, which is what the engine avoids.
         self.can_batch = (
             all(isinstance(leaf, ArraysCache) for leaf in self._stock)

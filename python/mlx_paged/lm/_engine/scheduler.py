@@ -107,6 +107,13 @@ class Scheduler(Generic[J]):
         job.computed, job.backlog, job.overtakes = 0, 0, _MOST_OVERTAKES
         bisect.insort(self.waiting, job, key=_BY_ARRIVAL)
 
+    def start_over(self, jobs: list[J]) -> None:
+        """These, whose caches are gone, become the whole queue."""
+        self.running, self.waiting, self._passed_over = [], [], None
+        for job in jobs:
+            job.computed, job.backlog, job.is_running, job.leader = 0, 0, False, None
+            self.add(job)
+
     def admit(self) -> list[J]:
         """Starts the jobs whose prompts have room. Nothing is reserved for their replies."""
         if not self._may_admit:
