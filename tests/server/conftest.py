@@ -3,12 +3,12 @@ import functools
 import gc
 
 import huggingface_hub.constants
-import mlx.core as mx
 import mlx_lm
 import pytest
 from lm_support import make_model, save_model, uncompiled_fixture  # noqa: F401
 from scripted import Script, save_byte_model
-from serve_support import Brake, paged_server
+from serve_support import Brake, paged_server, shared_server
+from vision_model import save_vision_model
 
 TEMPLATE = (
     "{% for m in messages %}{{ {'system': 'w0', 'user': 'w1', 'assistant': 'w2'}[m.role] }} "
@@ -79,17 +79,6 @@ def serve(saved, cleanup):
     return serve
 
 
-@contextlib.contextmanager
-def shared_server(*flags, **options):
-    """It starts and ends outside any test, and so outside the fixtures above."""
-    mx.disable_compile()
-    with paged_server(*flags, **options) as client:
-        mx.enable_compile()
-        yield client
-        gc.freeze()
-    gc.unfreeze()
-
-
 @pytest.fixture(scope="module")
 def client(saved):
     """Of a server that a module's tests share."""
@@ -109,6 +98,17 @@ def scripted(scripted_server):
     """The client of a server whose model says what `say` tells it to."""
     scripted_server.say(None)
     return scripted_server
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    return save_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="module")
+def vision(vision_folder):
+    with shared_server("--model", vision_folder, "--trust-remote-code") as client:
+        yield client
 
 
 @pytest.fixture

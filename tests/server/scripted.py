@@ -59,7 +59,7 @@ class Script:
 
     def say(self, text):
         """For the next request. With None the model is left to itself."""
-        self._reply = None if text is None else self.tokenizer.encode(text + END)
+        self.reply = None if text is None else self.tokenizer.encode(text + END)
         self._prompt = None
 
     @property
@@ -69,9 +69,9 @@ class Script:
     def __call__(self, tokens, logits):
         if self._prompt is None:
             self._prompt = tokens.tolist()
-        if self._reply is None:
+        if self.reply is None:
             return logits
-        wanted = self._reply[min(len(tokens) - len(self._prompt), len(self._reply) - 1)]
+        wanted = self.reply[min(len(tokens) - len(self._prompt), len(self.reply) - 1)]
         return logits + 30 * (mx.arange(VOCABULARY) == wanted)
 
 

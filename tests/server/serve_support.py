@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import http.client
 import json
 import threading
 import time
 
 import anthropic
+import mlx.core as mx
 import openai
 from lm_support import make_prompt
 from prometheus_client.parser import text_string_to_metric_families
@@ -116,6 +118,9 @@ class Client:
         names = "requests_running", "requests_waiting"
         wait_until(lambda: tuple(map(self.metric, names)) == (running, waiting))
 
+    def wait_for_open(self, count):
+        wait_until(lambda: self.metric("requests_open") == count)
+
     @property
     def engine(self):
         return self.server.service.generator.model.engine
@@ -170,6 +175,17 @@ def paged_server(*flags, processor=None):
         finally:
             server.stop()
             thread.join()
+
+
+@contextlib.contextmanager
+def shared_server(*flags, **options):
+    """It starts and ends outside any test, and so outside the fixtures that keep a server quick."""
+    mx.disable_compile()
+    with paged_server(*flags, **options) as client:
+        mx.enable_compile()
+        yield client
+        gc.freeze()
+    gc.unfreeze()
 
 
 class Brake:

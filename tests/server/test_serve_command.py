@@ -1,6 +1,7 @@
 """`mlx-paged serve`: its flags, and how it starts and ends."""
 
 import contextlib
+import json
 import re
 import signal
 import socket
@@ -19,9 +20,11 @@ from serve_support import (
     paged_server,
     settings_of,
     text_of,
+    user,
     words,
 )
 from support import free_ports
+from vision_model import data_url, png
 
 from mlx_paged import _cli
 
@@ -89,27 +92,36 @@ def test_sigterm_ends_a_stream_with_an_error_and_flushes_the_disk_cache(start, s
     assert cached(serve("--cache-dir", tmp_path).complete(words(100))) >= 96
 
 
-def test_two_ranks_give_the_replies_of_one_process(start, client, saved, tmp_path, monkeypatch):
+def test_two_ranks_give_the_replies_of_one_process(
+    start, vision, vision_folder, saved, tmp_path, monkeypatch
+):
     hosts = tmp_path / "hosts.json"
-    hosts.write_text(str([[f"127.0.0.1:{port}"] for port in free_ports(2)]).replace("'", '"'))
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(2)]))
     monkeypatch.setenv("MLX_HOSTFILE", str(hosts))
     processes = []
     for rank in "01":
         monkeypatch.setenv("MLX_RANK", rank)
-        processes.append(start())
+        processes.append(start("--model", vision_folder, "--trust-remote-code"))
 
     def replies(client):
-        with client.complete(words(30, 1), 10**6, stream=True, **ENDLESS) as left:
+        options = {"ignore_eos": True, "logprobs": 0}
+        with client.complete(words(9, 1), 10**6, stream=True, **options) as left:
             next(left)
-            first = client.complete([words(40), words(7)], 8, **ENDLESS)
+            first = client.complete([words(12), words(3)], 8, **options)
         client.wait_for(running=0)
-        stop = text_of(first).split()[4]
-        sampled = client.complete(words(40), 8, n=2, temperature=1, seed=3, **ENDLESS)
-        stopped = client.complete(words(40), 8, stop=stop, **ENDLESS)
-        return [(reply.choices, reply.usage) for reply in (first, sampled, stopped)]
+        sampled = client.complete(words(12), 8, n=2, temperature=1, seed=3, **options)
+        stop = next(letter for letter in text_of(first) if letter.isascii())
+        stopped = client.complete(words(12), 8, stop=stop, **options)
+        assert stopped.choices[0].finish_reason == "stop"
+        image = [{"type": "image_url", "image_url": data_url(png(0))}]
+        seen = client.chat([user(image)], max_tokens=8, ignore_eos=True, logprobs=True)
+        choices = [c for reply in (first, sampled, stopped, seen) for c in reply.choices]
+        entries = [dict(entry) for choice in choices for entry in choice.logprobs.content]
+        return [entry["id"] for entry in entries], [entry["logprob"] for entry in entries]
 
     with client_of(processes[0]) as sharded:
-        assert replies(sharded) == replies(client)
+        (tokens, logprobs), expected = replies(sharded), replies(vision)
+        assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-4))
         with pytest.raises(openai.NotFoundError, match="only the model that it was started with"):
             sharded.complete("w5", model=saved("qwen3"))
     processes[0].send_signal(signal.SIGINT)

@@ -95,7 +95,7 @@ def test_n_choices_differ_and_repeat_with_a_seed(client):
 def test_prompts_as_lists_and_as_tokens(client, alone, prompts):
     reply = client.complete(prompts, 3, n=2, echo=True, **ENDLESS)
     texts = ["w5 w6"] * 2 + ["w7"] * 2 * (prompts != [5, 6])
-    expected = [(index, text + " ".join(alone(text, 3))) for index, text in enumerate(texts)]
+    expected = [(index, " ".join([text, *alone(text, 3)])) for index, text in enumerate(texts)]
     assert [(choice.index, choice.text) for choice in reply.choices] == expected
 
 

@@ -1,5 +1,7 @@
 """The routes."""
 
+import asyncio
+import contextlib
 import datetime
 from http import HTTPStatus
 
@@ -50,7 +52,9 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST":
             exchange = Exchange(self._service, scope, receive, send)
-            await exchange.run(self._protocol, only_counts=self._protocol is CountBody)
+            # At shutdown uvicorn cancels those whose clients do not read, which is no fault.
+            with contextlib.suppress(asyncio.CancelledError):
+                await exchange.run(self._protocol, only_counts=self._protocol is CountBody)
         else:
             error = RequestError(f"{scope['path']} takes POST.", HTTPStatus.METHOD_NOT_ALLOWED)
             await error_response(error, scope)(scope, receive, send)

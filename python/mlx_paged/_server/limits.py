@@ -9,6 +9,8 @@ STOPS, STOP_CHARACTERS = 256, 1024
 # A request's prompts times its `n`.
 CHOICES = 128
 TOP_LOGPROBS = 20
+# The JSON values in one schema that is enforced.
+SCHEMA_VALUES = 10_000
 
 IMAGES = 100
 IMAGE_BYTES = 20 * 2**20

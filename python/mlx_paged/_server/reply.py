@@ -52,7 +52,7 @@ class Reply:
 
     def add(self, update: lm.Update) -> None:
         if update.finish_reason == "error":
-            self.end(generation_failed(update.error))
+            self.end(_failure(update))
             return
         writer, request, now = self._writer, update.request, time.monotonic()
         size = len(writer.output)
@@ -89,3 +89,10 @@ class Reply:
             self._choices.clear()
             self._started.clear()
             self.has_news.set()
+
+
+def _failure(update: lm.Update) -> RequestError:
+    biases = (update.request.options.logit_bias or {}).values()
+    if isinstance(update.error, FloatingPointError) and any(abs(bias) > 1e30 for bias in biases):
+        return RequestError("logit_bias leaves no token that can be drawn.", param="logit_bias")
+    return generation_failed(update.error)

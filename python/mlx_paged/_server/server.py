@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import resource
 import signal
@@ -46,6 +47,8 @@ def serve(settings: Settings, group: mx.distributed.Group | None) -> bool:
             _follow(settings, group)
             return True
         _allow_more_files()
+        # Else each full collection stops all streams while it walks through what was imported.
+        gc.freeze()
         # uvicorn raises the signal again after it has shut down. By default that would end the
         # process before the disk cache is flushed.
         signal.signal(signal.SIGTERM, _exit)
@@ -68,7 +71,7 @@ class Server:
             self.service = service = Service(settings, self._runner.get_loop(), group, self.stop)
             stack.callback(service.close)
             config = uvicorn.Config(
-                Guards(make_app(service), settings, ipaddress.ip_address(address).is_loopback),
+                Guards(make_app(service), settings, _is_loopback(address)),
                 http=_Protocol,
                 ws="none",
                 lifespan="off",
@@ -135,6 +138,10 @@ def _listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a small write waits for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _allow_more_files() -> None:

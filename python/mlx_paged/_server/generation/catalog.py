@@ -72,7 +72,8 @@ class Catalog:
         repositories = []
         if not self.takes_any_name and not self._is_sharded:
             with contextlib.suppress(huggingface_hub.errors.CacheNotFound):
-                repositories = list(huggingface_hub.scan_cache_dir().repos)
+                cache = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE)
+                repositories = list(cache.repos)
         downloads = [
             repository.repo_id
             for repository in repositories

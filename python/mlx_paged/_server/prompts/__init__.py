@@ -5,4 +5,5 @@ template          a conversation becomes text
 render_process    the program that renders a template which came with a request
 image_files       fetches the images of a conversation
 grammar           holds a reply to a schema or to a choice of tools
+lark              writes that grammar
 """

@@ -31,6 +31,7 @@ class _Prompt:
     image_files: list[bytes] = dataclasses.field(default_factory=list)
     first_state: str | None = None
     may_think: bool = False
+    is_continued: bool = False
 
 
 class Prepared(NamedTuple):
@@ -73,6 +74,7 @@ def prepare(query: Query, model: LoadedModel, settings: Settings) -> Prepared:
             dialect, query.schema, use, state, may_think
         )
     submissions = [_submission(prompt, options, model) for prompt in prompts]
+    continues_text = query.echoes_prompt or prompts[0].is_continued
     form = ReplyFormat(
         max_tokens=options["max_tokens"],
         dialect=None if state is None else dialect,
@@ -80,7 +82,9 @@ def prepare(query: Query, model: LoadedModel, settings: Settings) -> Prepared:
         tool_use=use,
         has_grammar=has_grammar,
         is_json=query.schema is not None,
-        vocabulary=dialect.vocabulary() if query.wants_logprobs else None,
+        wants_logprobs=query.wants_logprobs,
+        continues_text=continues_text,
+        vocabulary=dialect.vocabulary() if query.wants_logprobs or continues_text else None,
     )
     texts = []
     if query.echoes_prompt and not isinstance(source, Conversation):
@@ -122,7 +126,8 @@ def _chat_prompt(
         end = common_length(np.array(system_tokens), np.array(tokens[: len(system_tokens)]))
         options["checkpoints"] = (end,) if 0 < end < len(tokens) else ()
     may_think = bool(template.args.get("enable_thinking", True))
-    return _Prompt(tokens, options, files, model.dialect.first_state(text), may_think)
+    state = model.dialect.first_state(text)
+    return _Prompt(tokens, options, files, state, may_think, template.is_continued)
 
 
 def _check_characters(count: int) -> None:

@@ -24,6 +24,7 @@ class Template:
         self._dialect, self._conversation = dialect, conversation
         tokenizer = dialect.tokenizer
         self.args = {**defaults, **conversation.template_args}
+        self.is_continued = bool(self.args.get("continue_final_message"))
         self._own: Any = conversation.template_args.get("chat_template")
         if isinstance(tokenizer.chat_template, dict) and str(self._own) in tokenizer.chat_template:
             self._own = None  # it only chooses among the model's templates
@@ -33,8 +34,7 @@ class Template:
         self._tools = [tool.definition for tool in conversation.tool_use.tools] or None
 
     def render(self) -> str:
-        is_continued = self.args.get("continue_final_message")
-        args = {"add_generation_prompt": not is_continued, **self.args}
+        args = {"add_generation_prompt": not self.is_continued, **self.args}
         try:
             return self._render(self._conversation.messages, args)
         except RequestError:

@@ -19,6 +19,9 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+# Larger ones would make logits infinite.
+_Penalty = Annotated[float, Field(ge=-1e6, le=1e6)]
+_ContextSize = Annotated[int, Field(ge=0, lt=2**31)]
 
 # Options of other local servers. To pass over one would give another reply than was asked for.
 _FOREIGN_OPTIONS = (
@@ -56,12 +59,14 @@ class _Sampling(Fields):
     min_p: Probability | None = None
     xtc_probability: Probability | None = None
     xtc_threshold: Probability | None = None
-    repetition_penalty: Annotated[float, Field(ge=0)] | None = None
-    repetition_context_size: Count | None = None
-    presence_penalty: float | None = None
-    presence_context_size: Count | None = None
-    frequency_penalty: float | None = None
-    frequency_context_size: Count | None = None
+    repetition_penalty: (
+        Annotated[float, Field(ge=1e-6, le=1e6)] | Annotated[float, Field(ge=0, le=0)] | None
+    ) = None
+    repetition_context_size: _ContextSize | None = None
+    presence_penalty: _Penalty | None = None
+    presence_context_size: _ContextSize | None = None
+    frequency_penalty: _Penalty | None = None
+    frequency_context_size: _ContextSize | None = None
     seed: int | None = None
     num_draft_tokens: Count | None = None
 

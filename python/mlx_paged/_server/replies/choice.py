@@ -32,7 +32,10 @@ class ReplyFormat:
     tool_use: ToolUse = field(default_factory=ToolUse)
     has_grammar: bool = False
     is_json: bool = False
-    # Only if logprobs are wanted.
+    wants_logprobs: bool = False
+    # Whether the client joins the reply to the end of its prompt.
+    continues_text: bool = False
+    # Only those two need it.
     vocabulary: Vocabulary | None = None
 
 
@@ -41,6 +44,8 @@ class Choice:
         self._index, self._form, self._usage = index, form, usage
         self._splitter = _Splitter(form, form.dialect) if form.dialect else None
         self._length = 0
+        # The bytes of the tokens so far, until there is text.
+        self._first_bytes = b"" if form.continues_text else None
 
     def add(self, update: lm.Update) -> Delta:
         count, splitter = len(update.tokens), self._splitter
@@ -52,20 +57,29 @@ class Choice:
         elif update.finish_reason:
             reason = "stop"
 
+        text = update.text if self._first_bytes is None else self._with_first_space(update)
         pieces: list[Text | ToolCall]
         if splitter is None:
-            pieces = [Text(update.text)] if update.text else []
+            pieces = [Text(text)] if text else []
         else:
             self._usage.reasoning_tokens += count * (splitter.state == "reasoning")
-            pieces = splitter.split(update.text)
+            pieces = splitter.split(text)
             if reason:
                 pieces += splitter.finish(is_cut=reason != "stop" or update.stop is not None)
             if reason == "stop" and splitter.calls:
                 reason = "tool_calls"
         return Delta(self._index, pieces, self._logprobs(update), reason, update.stop)
 
+    def _with_first_space(self, update: lm.Update) -> str:
+        """mlx-lm's detokenizers drop a space that begins a reply."""
+        assert self._form.vocabulary and self._first_bytes is not None
+        data = self._first_bytes + b"".join(map(self._form.vocabulary.bytes_of, update.tokens))
+        self._first_bytes = None if update.text else data
+        is_dropped = data.startswith(b" " + update.text.encode()[:64]) and update.text
+        return " " + update.text if is_dropped else update.text
+
     def _logprobs(self, update: lm.Update) -> list[Logprob]:
-        if (vocabulary := self._form.vocabulary) is None:
+        if (vocabulary := self._form.vocabulary) is None or not self._form.wants_logprobs:
             return []
 
         def entry(token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
