@@ -152,6 +152,7 @@ def test_the_events_of_a_stream(serve):
 
 @pytest.mark.download
 def test_a_real_model():
+    mx.disable_compile()
     with paged_server("--model", "HuggingFaceTB/SmolLM2-135M-Instruct") as client:
         question = [user("What is the capital of France?")]
         choice = client.chat(question, stop=["France"]).choices[0]

@@ -183,3 +183,21 @@ def test_a_strict_schema_that_a_syntax_cannot_hold_is_refused(family):
     else:
         with pytest.raises(RequestError, match="anyOf at the top"):
             accepts(family, use, family.whole)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read():
+    """As Kimi's, which is not from `tokenizers`."""
+
+    class Foreign(TokenizerWrapper):
+        @property
+        def backend_tokenizer(self):
+            raise AttributeError
+
+    tokenizer = Foreign(byte_tokenizer())
+    dialect = Dialect(tokenizer, len(tokenizer))
+    family = types.SimpleNamespace(dialect=dialect, tokenizer=tokenizer, state="normal")
+    use = ToolUse([Tool("get", None, {"properties": PLAIN})], is_required=True)
+    whole = f"<think>Hm</think><tool_call>{FAMILIES['json_tools'][0]}</tool_call>"
+    assert accepts(family, use, whole.replace("é", "e"))
+    # It cannot tell which bytes a part of a character has.
+    assert not accepts(family, use, whole)

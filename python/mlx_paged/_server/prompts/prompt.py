@@ -1,6 +1,8 @@
 """A query becomes requests for the engine."""
 
+import contextlib
 import dataclasses
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,9 @@ from .template import Template
 
 # Few texts have more characters than this for each token.
 _CHARACTERS_PER_TOKEN = 8
+# Longer texts take so much memory to tokenise that they do so one at a time.
+_HUGE_CHARACTERS = 1_000_000
+_HUGE_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass
@@ -139,7 +144,8 @@ def _encode(model: LoadedModel, text: str, max_length: int | None, is_plain: boo
     """A text that is far too long is refused by its beginning, with an estimate of its length."""
 
     def encode(part: str) -> Any:
-        return model.dialect.tokenizer.encode(part, add_special_tokens=is_plain)
+        with _HUGE_LOCK if len(part) > _HUGE_CHARACTERS else contextlib.nullcontext():
+            return model.dialect.tokenizer.encode(part, add_special_tokens=is_plain)
 
     if max_length is not None and len(text) > (size := _CHARACTERS_PER_TOKEN * max_length + 2**16):
         count = len(encode(text[:size]))
