@@ -1,8 +1,13 @@
 """What a client sees of the engine: sharing, waiting, and clients that leave or do not read."""
 
+import importlib
+import json
 import logging
+import shutil
 import socket
 
+import architectures
+import mlx_lm
 import openai
 import pytest
 from serve_support import (
@@ -114,6 +119,25 @@ def test_a_seeded_request_runs_beside_a_stream_and_gets_its_own_reply(client):
         next(chunks)
         assert text_of(client.complete(words(9), **options)) == expected
     client.wait_for(running=0)
+
+
+# Attention in chunks, which can resume only at some lengths, and a state that padding would spoil.
+@pytest.mark.parametrize("name", ["llama4", "olmo_hybrid"])
+def test_neither_a_neighbour_nor_a_prefix_changes_a_reply(saved, serve, brake, tmp_path, name):
+    folder = shutil.copytree(saved(), tmp_path / name)
+    architectures.build(name).save_weights(str(folder / "model.safetensors"))
+    config = architectures.configuration(name, importlib.import_module(f"mlx_lm.models.{name}"))
+    (folder / "config.json").write_text(json.dumps(config))
+    prompts = [words(60), words(5), " ".join([*words(60).split()[:52], words(8)])]
+    stock = mlx_lm.load(folder)
+    expected = [mlx_lm.generate(*stock, prompt, max_tokens=4).split() for prompt in prompts]
+    client = serve("--model", folder)
+    held = brake(client)
+    sent = [client.send({"prompt": prompt, "max_tokens": 4}) for prompt in prompts[:2]]
+    client.wait_for(running=0, waiting=2)
+    held.release()
+    replies = [read(one).words for one in sent]
+    assert [*replies, text_of(client.complete(prompts[2], 4)).split()] == expected
 
 
 def test_prompts_are_not_padded(serve, brake):

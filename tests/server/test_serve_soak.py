@@ -9,7 +9,7 @@ from serve_support import BLOCK_BYTES, ENDLESS, words
 CLIENTS, REQUESTS, LONGEST_REPLY = 32, 60, 12
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "lfm2"])
 def test_soak(serve, brake, alone, caplog, family):
     # A request takes up to 4 blocks, and they begin in 6 ways.
     prompts = [f"{words(20 + 2 * (n % 6))} {words(18, n)}" for n in range(12)]

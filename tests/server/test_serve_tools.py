@@ -75,6 +75,13 @@ def test_a_call_that_is_cut_short_is_no_call(scripted, tool_choice):
     assert (calls_of(reply), reply.choices[0].finish_reason) == ([], "length")
 
 
+def test_a_stream_is_kept_alive_while_a_call_is_written(scripted, monkeypatch):
+    monkeypatch.setattr("mlx_paged._server.reply._KEEP_ALIVE_SECONDS", -1)
+    scripted.say(call("Paris"))
+    answer = scripted.ask({"messages": [user("Hi")], "stream": True}, "/v1/chat/completions")
+    assert answer.text.partition("data: ")[0].count(": keepalive") > 40
+
+
 def test_parallel_calls_can_be_turned_off(scripted):
     scripted.say(call("Paris") + call("Zürich"))
     reply = scripted.chat(tools=TOOLS, parallel_tool_calls=False)
