@@ -33,8 +33,7 @@ def test_fused_means_that_no_scores_are_built(size, dtype, fast_backend):
         ({"architecture": "applegpu_g17g"}, "26.1", 0),
         ({"architecture": "applegpu_g17p"}, "26.2", 0),
         ({"architecture": "air64_v27"}, "26.2", 0),
-        ({"compute_capability_major": 8}, "", 0),
-        ({"compute_capability_major": 9}, "", 512),
+        ({"architecture": "sm_90"}, "", 0),
     ],
 )
 def test_gathers_by_default_only_where_mlx_has_better_units(info, macos, expected, monkeypatch):

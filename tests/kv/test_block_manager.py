@@ -364,3 +364,18 @@ def test_preallocated_pools_still_give_every_block():
     manager = make_manager(SPEC, windowed(400), max_bytes=100 * BLOCK_BYTES, preallocate=True)
     assert manager.reserved_bytes >= 98 * BLOCK_BYTES
     assert_holds(manager, filled(manager, range(200)), list(range(200)))
+
+
+def test_min_growth():
+    manager = mp.BlockManager([mp.LayerSpec(1, 8, dtype=mx.float32)], min_growth=1000)
+    manager.append([manager.new_sequence()], 16)
+    assert manager.reserved_bytes == (1 + 63) * 16 * 64
+
+
+def test_max_growth_under_eviction():
+    layer = mp.LayerSpec(1, 8, dtype=mx.float32)
+    manager = mp.BlockManager([layer], eviction=mp.Eviction(64, queries=0))
+    sequence = manager.new_sequence()
+    for _ in range(20):
+        manager.append([sequence], 21).write(0, *mx.zeros((2, 21, 1, 8)))
+    assert manager.peak_used_bytes == manager.max_growth(0, 420, 21) == 6 * 16 * 64

@@ -20,12 +20,10 @@ def default_gather_from() -> int:
 
 @functools.cache
 def _gpu_gather_from() -> int:
-    info = mx.device_info(mx.gpu)
-    if "compute_capability_major" in info:
-        # cuDNN has such instructions on Hopper and its successor in data centres. It deals out
-        # tiles of 128 queries by head, so a shorter chunk leaves much of those GPUs idle.
-        return 512 if info["compute_capability_major"] in (9, 10) else NEVER
-    has_them = has_tensor_units(str(info.get("architecture")), platform.mac_ver()[0])
+    # cuDNN has such instructions too, but builds a graph for each new length, which takes longer
+    # than the chunk itself.
+    architecture = str(mx.device_info(mx.gpu).get("architecture"))
+    has_them = has_tensor_units(architecture, platform.mac_ver()[0])
     return 256 if has_them else NEVER
 
 

@@ -20,8 +20,8 @@ _DEFAULT_FRACTION = 0.75
 # decode steps, so a finer growth would save little memory and begin to cost time.
 _HEADROOM_PARTS = 12
 
-# A small pool grows by this many tokens at least, or it would be copied every few steps.
-_LEAST_GROWTH = 256
+# By default a small pool grows by this many tokens at least, or it would be copied every few steps.
+LEAST_GROWTH = 256
 
 # A pool shrinks only when it is this many times too large, so that it does not go back and forth.
 _OVERSIZE = 3
@@ -68,11 +68,11 @@ def default_budget() -> int:
 class Budget:
     """The ledger's changes that take memory. One that is refused has changed nothing."""
 
-    def __init__(self, ledger: Ledger, max_bytes: int, preallocate: bool) -> None:
+    def __init__(self, ledger: Ledger, max_bytes: int, preallocate: bool, min_growth: int) -> None:
         self._ledger, self.max_bytes, self._preallocate = ledger, max_bytes, preallocate
         self.peak_bytes = 0
         self.prefix_caches: weakref.WeakSet[IdleSequences] = weakref.WeakSet()
-        self._least_growth = [group.blocks_for(_LEAST_GROWTH) for group in ledger.groups]
+        self._least_growth = [group.blocks_for(min_growth) for group in ledger.groups]
         if preallocate:
             self._fit(ledger.used())
 
@@ -80,6 +80,10 @@ class Budget:
         """Raises unless the change fits once every idle sequence has given way."""
         if self._peak(ask(False)) > self.max_bytes and self._peak(ask(True)) > self.max_bytes:
             raise self._refusal(operation, ask(True))
+
+    def check_growth(self, operation: str, keys: list[Key], counts: list[int]) -> None:
+        if not self._has_slack(keys, counts):
+            self.check(operation, functools.partial(self._ledger.demand, keys, counts))
 
     def grow(self, operation: str, keys: list[Key], counts: list[int]) -> BatchStep:
         if not self._has_slack(keys, counts):
@@ -212,7 +216,7 @@ class Budget:
         ledger = self._ledger
         headroom = list(map(int.__sub__, sizes, load.blocks))
         if self._preallocate:
-            typical = [g.max_growth(0, _TYPICAL_LENGTH, _LEAST_GROWTH) for g in ledger.groups]
+            typical = [g.max_growth(0, _TYPICAL_LENGTH, LEAST_GROWTH) for g in ledger.groups]
             headroom = list(map(max, typical, (blocks // 4 for blocks in load.blocks)))
         # States get headroom too, or each new one would make the pools shrink again.
         for_states = max(load.state_bytes // 4, ledger.states.sequence_bytes)

@@ -1,7 +1,6 @@
 """Sequences that share the blocks of a model's pools."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -12,7 +11,7 @@ from .._base.errors import argument_error
 from .._base.options import PoolDtype
 from .batch import BatchStep
 from .blocks import BlockGroup, BlockTable
-from .budget import Budget, OutOfBlocksError, default_budget
+from .budget import LEAST_GROWTH, Budget, OutOfBlocksError, default_budget
 from .eviction import EvictingGroup, Eviction, lay_out
 from .layer_spec import LayerSpec
 from .ledger import Key, Ledger, Load
@@ -50,6 +49,7 @@ class BlockManager:
         eviction: Holds each sequence to a budget of tokens. Default: all tokens stay.
         states: One :class:`StateSpec` for each array of a sequence's recurrent state.
         preallocate: Takes the whole budget now, so that no step has to wait for a pool to grow.
+        min_growth: A pool that grows makes room for at least so many more tokens, if they fit.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class BlockManager:
         eviction: Eviction | None = None,
         states: Sequence[StateSpec] = (),
         preallocate: bool = False,
+        min_growth: int = LEAST_GROWTH,
     ) -> None:
         operation = "BlockManager"
         self._layers = tuple(
@@ -85,7 +86,8 @@ class BlockManager:
                 groups.append(EvictingGroup(pools, layout) if layout else BlockGroup(pools))
         self._ledger = Ledger(groups, StateGroup(_specs(operation, "states", states, StateSpec)))
         preallocate = expect_flag(operation, "preallocate", preallocate)
-        self._budget = Budget(self._ledger, max_bytes or default_budget(), preallocate)
+        min_growth = expect_count(operation, "min_growth", min_growth, least=1)
+        self._budget = Budget(self._ledger, max_bytes or default_budget(), preallocate, min_growth)
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -173,8 +175,7 @@ class BlockManager:
     ) -> None:
         """Raises what :meth:`append` would, and changes nothing."""
         operation = "BlockManager.append"
-        batch = self._batch(operation, sequences, counts)
-        self._budget.check(operation, functools.partial(self._ledger.demand, *batch))
+        self._budget.check_growth(operation, *self._batch(operation, sequences, counts))
 
     def max_growth(self, length: int, final_length: int, longest_step: int) -> int:
         """The most that one sequence adds to ``used_bytes`` between two lengths.

@@ -226,9 +226,9 @@ class Handle:
     def __exit__(self, *exception: object) -> None:
         self.uninstall()
 
-    def _renew_manager(self, max_bytes: int | None) -> None:
+    def _renew_manager(self, **changes: Any) -> None:
         """An empty manager takes the place of the present one, whose caches must not go on."""
-        options = self._manager_options | {"max_bytes": max_bytes}
+        options = self._manager_options | changes
         layers = list(self.manager.layers)
         self._installation.manager = _sharding.make_manager(_alive(self._model), layers, options)
 

@@ -24,9 +24,11 @@ if __name__ == "__main__":
     # Empty kernels give no logits, so the tokens and the depths are made up.
     sampling.Draws.read = lambda _, rows: [(rng.randrange(3), 0.0, []) for _ in rows]
     depth.Depth.choose = lambda *_: rng.randrange(9)
-    model = make_model(sys.argv[1], head_dim=128, num_attention_heads=int(sys.argv[2]))
+    family, heads, kv_heads, stored = sys.argv[1:]
+    sizes = {"num_attention_heads": int(heads), "num_key_value_heads": int(kv_heads)}
+    model = make_model(family, head_dim=64, hidden_size=8, **sizes)
     model.set_dtype(mx.bfloat16)
-    engine = lm.Engine(model, None, speculate="ngram", kv_cache_dtype=sys.argv[3])
+    engine = lm.Engine(model, None, speculate="ngram", kv_cache_dtype=stored)
     print(MARK, file=sys.stderr, flush=True)
     common = make_prompt(600)
     for seed in range(24):
@@ -36,3 +38,5 @@ if __name__ == "__main__":
             for row in range(rng.choice([1, 1, 2, 5]))
         ]
         engine.generate(prompts, max_tokens=14)
+    engine.generate([make_prompt(500, row) for row in range(16)], max_tokens=20)
+    engine.generate([make_prompt(9000)], max_tokens=20)

@@ -54,7 +54,7 @@ def _dispatcher(adapter: Adapter, original: Forward) -> Forward:
     @functools.wraps(original)
     def call(module: Any, *args: Any, **kwargs: Any) -> Any:
         cache = first_leaf(cache_among(args, kwargs))
-        if type(cache) is PagedCache:
+        if isinstance(cache, PagedCache):
             return adapter.forward(module, *args, **kwargs)
         if isinstance(cache, Tracer):
             return cache.trace_adapted(adapter, original, module, args, kwargs)

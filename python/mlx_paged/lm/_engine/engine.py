@@ -26,7 +26,7 @@ from .memory import CacheMemory
 from .ngrams import Ngrams
 from .options import OPERATION, checked_number
 from .paged_model import PagedModel
-from .requests import Completion, Request, Stats, Update
+from .requests import Completion, PromptTooLongError, Request, Stats, Update
 from .sample import Sample
 from .scheduler import Scheduler
 from .speculation import Drafter, Speculation
@@ -111,7 +111,7 @@ class Engine:
             if draft_model is not None:
                 self._models.append(PagedModel("draft_model", draft_model, caches))
                 undo.callback(self._models[1].close)
-            max_chunk = self._start_up(max_bytes, max_chunk, max_running, warm_up)
+            max_chunk = self._start_up(max_bytes, max_chunk, max_running, speculate, warm_up)
             for each in self._models:
                 each.open_prefixes(cache_dir, cache_dir_bytes, max_prefixes)
             undo.pop_all()
@@ -257,7 +257,9 @@ class Engine:
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(f"[{OPERATION}] An engine cannot be copied or pickled.")
 
-    def _start_up(self, max_bytes: int | None, max_chunk: int, max_rows: int, warm_up: bool) -> int:
+    def _start_up(
+        self, max_bytes: int | None, max_chunk: int, max_rows: int, speculate: Any, warm_up: bool
+    ) -> int:
         """Sets the budgets, and returns the longest chunk that has room."""
         own, *drafts = self._models
         share = sum(startup.draft_share(own.runner, draft.runner) for draft in drafts)
@@ -267,12 +269,26 @@ class Engine:
             max_bytes = math.ceil(room.cache_bytes / (1 + share))
             max_chunk = int(_sharding.least(_sharding.group_of(own.runner.model), room.max_chunk))
             self._spare_buffers = max(room.activation_bytes, _LEAST_SPARE_BUFFERS // 4)
-        for model in self._models if warm_up else ():
-            startup.compile_kernels(model.runner, max_chunk, model.positions)
+        if warm_up:
+            self._warm_up(max_chunk, speculate)
         own.set_budget(max_bytes)
         for draft in drafts:
             draft.set_budget(max(math.ceil(self.manager.max_bytes * share), 1) if share else None)
         return max_chunk
+
+    def _warm_up(self, max_chunk: int, speculate: Any) -> None:
+        for each in self._models:
+            startup.compile_kernels(each, max_chunk)
+        model, draft = [*(each.runner.model for each in self._models), None][:2]
+        # These are installed, so another engine runs on the same managers.
+        with Engine(model, None, draft_model=draft, speculate=speculate, warm_up=False) as engine:
+            for prompt, options in startup.rehearsal():
+                with contextlib.suppress(PromptTooLongError):
+                    engine.add(prompt, **options)
+            while engine.has_work:
+                engine.step()
+        for each in self._models:
+            each.handle.manager.shrink()
 
     def _speculation(self, most_drafts: int | None, max_chunk: int) -> Speculation:
         own, *drafts = self._models

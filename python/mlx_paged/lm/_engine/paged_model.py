@@ -15,6 +15,9 @@ from .checkpoints import Checkpoints
 from .options import OPERATION
 from .runner import Runner
 
+# Idle prefixes make an engine's pools grow all the time, and each growth stalls every stream.
+_MIN_GROWTH = 4096
+
 
 class PagedModel:
     """A shallow copy is installed, so the caller's model stays as it is and shares its weights.
@@ -42,7 +45,7 @@ class PagedModel:
     def set_budget(self, max_bytes: int | None) -> None:
         """It takes a new manager, so nothing that ran before counts."""
         if not self.is_borrowed:
-            self.handle._renew_manager(max_bytes)
+            self.handle._renew_manager(max_bytes=max_bytes, min_growth=_MIN_GROWTH)
             self.runner = Runner(self._model, self.handle)
 
     def open_prefixes(

@@ -75,10 +75,15 @@ class Runner:
         can_batch: Whether one pass can take several sequences.
     """
 
-    def __init__(self, model: Any, handle: Handle) -> None:
+    def __init__(
+        self, model: Any, handle: Handle, layer_type: type[PagedCache] = PagedCache
+    ) -> None:
         self.model, self.manager = model, handle.manager
         self._installation = handle._installation
-        self._blank = model.make_cache()
+        self._blank = map_leaves(
+            model.make_cache(),
+            lambda _, c: layer_type(c.rows, c.layer) if isinstance(c, PagedCache) else c,
+        )
         self._paged = paged_leaves(self._blank)
         self._stock = [leaf for leaf in leaves(self._blank) if not isinstance(leaf, PagedCache)]
         self.is_all_paged = not self._stock
@@ -127,10 +132,12 @@ class Runner:
         logits: mx.array = self.model(tokens, cache=cache, **extra)
         return logits
 
+    def writes(self) -> list[list[mx.array]]:
+        return [layer.pending_writes() for layer in self._paged]
+
     def cache_arrays(self, contexts: Sequence[Context]) -> list[Any]:
         """To evaluate these finishes their latest pass, without its logits."""
-        writes = [layer.pending_writes() for layer in self._paged]
-        return [writes, [leaf.state for leaf in contexts[0].batch.stock]]
+        return [self.writes(), [leaf.state for leaf in contexts[0].batch.stock]]
 
     def _cache_of(self, contexts: Sequence[Context]) -> list[Any]:
         batch = contexts[0].batch

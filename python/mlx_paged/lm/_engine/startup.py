@@ -1,15 +1,19 @@
 """What an engine finds out about its model, and compiles for it, before the first request."""
 
 import contextlib
-from array import array
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from ..._base import device
 from ..._kv.budget import OutOfBlocksError, default_budget
-from . import sampling
-from .options import Options
+from .._cache import PagedCache
+from .paged_model import PagedModel
 from .runner import Context, Runner
 
 # Activations are measured on a chunk of this length, and grow in proportion.
@@ -21,11 +25,12 @@ _LEAST_CHUNK = 128
 # A draft model's budget holds as many tokens as the model's, in sequences of this length.
 _TYPICAL_LENGTH = 8192
 
-# Kernels differ by the rows of a tile, by whether the context is split, and by how a batch is
+# Kernels differ by the rows of a tile, by the parts of a split context, and by how a batch is
 # planned. These lengths of context, and numbers of sequences and of new tokens, reach each kind.
-_CONTEXTS = (16, 2048)
+_CONTEXTS = (20, 650, 2500, 4500, 8500)
 _WIDTHS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 64, 128, 256)
 _MOST_BATCHED_WIDTH = 64
+_OWN_TOKENS = 600  # after a shared prefix: enough to be split
 
 
 class Room(NamedTuple):
@@ -51,43 +56,77 @@ def draft_share(runner: Runner, draft: Runner) -> float:
     return drafts / own if own else 1.0
 
 
-def compile_kernels(runner: Runner, max_chunk: int, positions: int | None) -> None:
-    """Runs a pass of each shape that takes other kernels, on made-up caches."""
-    # A CPU compiles only the model's own element-wise functions.
-    lengths, widths = (_CONTEXTS, _WIDTHS) if device.runs_kernels() else ((1,), (1, 2))
+class _Hollow(PagedCache):
+    """It takes zeros for what the model computes. So attention runs, and none of the model does."""
+
+    def store(self, keys: mx.array, values: mx.array | None = None) -> None:
+        super().store(_zeros(keys), None if values is None else _zeros(values))
+
+    def attend(self, queries: mx.array, *args: Any, **options: Any) -> mx.array:
+        mx.async_eval(out := super().attend(_zeros(queries), *args, **options))  # type: ignore[no-untyped-call]
+        return out
+
+
+def compile_kernels(model: PagedModel, max_chunk: int) -> None:
+    """Runs attention in each shape that takes other kernels, on made-up caches."""
+    if not device.runs_kernels() or not model.handle.paged_layers:
+        return
+    if model.handle._installation.has_indexer:
+        return  # its caches wait for real index scores, so all of the model would run
+    runner = Runner(model.runner.model, model.handle, _Hollow)
+    widths = [width for width in _WIDTHS if width <= max_chunk]
+    longest = (model.positions or math.inf) - _OWN_TOKENS - widths[-1]
     with contextlib.suppress(OutOfBlocksError):  # what does not fit now will not run later
-        for length in lengths:
-            for width in (width for width in widths if width <= max_chunk):
-                start = min(length, positions - width) if positions else length
-                if start > 0:
-                    _rehearse(runner, start, width)
-    runner.manager.shrink()
+        for length in (length for length in _CONTEXTS if length <= longest):
+            for batch, width in itertools.product(_made_up_batches(runner, length), widths):
+                if len(batch) == 1 or width <= _MOST_BATCHED_WIDTH:
+                    _attend(runner, batch, width)
 
 
-def _rehearse(runner: Runner, length: int, width: int) -> None:
+def rehearsal() -> Iterator[tuple[list[int], dict[str, Any]]]:
+    """Requests that leave a batch one by one and draw in each way, for MLX's own kernels."""
+    sampled = {"temperature": 0.7, "seed": 0}
+    ways: list[dict[str, Any]] = [
+        {},
+        sampled,
+        sampled | {"top_p": 0.9, "top_k": 2, "min_p": 0.1, "top_logprobs": 1},
+        {"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1},
+        {"logit_bias": {0: 1.0}, "constraint": _OnlyZero},
+        {},
+    ]
+    # A CPU would take seconds over each of mlx-lm's filters, which most requests do not use.
+    for number, options in enumerate(ways if device.runs_kernels() else ways[:2]):
+        yield [0] * (4 + number), options | {"max_tokens": 3 + number}
+
+
+class _OnlyZero:
+    def allowed(self) -> NDArray[np.int32]:
+        return np.ones(1, np.int32)
+
+    def accept(self, token: int) -> None:
+        pass
+
+
+def _zeros(like: mx.array) -> mx.array:
+    return mx.zeros(like.shape, like.dtype)
+
+
+def _attend(runner: Runner, batch: list[Context], width: int) -> None:
+    is_ragged = len(batch) > 1 and width > 1 and runner.is_all_paged  # as rows with drafts are
+    for counts in [None, [width, 1]] if is_ragged else [None]:
+        contexts = [context.fork(len(context)) for context in batch]
+        runner.forward(contexts, mx.zeros((len(batch), width), mx.uint32), counts)
+        mx.eval(runner.writes())
+
+
+def _made_up_batches(runner: Runner, length: int) -> list[list[Context]]:
+    """A lone context; two that share nothing; two that share all; and two that share a part."""
     first = _made_up_context(runner, length)
-    length = len(first)
-    batches = [[first.fork(length)]]
-    if runner.can_batch and width <= _MOST_BATCHED_WIDTH:
-        batches.append([first.fork(length), _made_up_context(runner, length)])
-        batches.append([first.fork(length), first.fork(length)])  # they share a prefix
-    for contexts in batches:
-        logits = runner.forward(contexts, mx.zeros((len(contexts), width), mx.uint32))
-        mx.eval(runner.cache_arrays(contexts), _draws(logits[:, 0]) if width <= 2 else ())
-    if len(batches) > 1 and runner.is_all_paged and width > 1:  # rows with unequal drafts
-        for contexts in batches[1:]:
-            for context in contexts:
-                context.sequence.trim(width)
-            runner.forward(contexts, mx.zeros((2, width), mx.uint32), [width, 1])
-            mx.eval(runner.cache_arrays(contexts))
-
-
-def _draws(logits: mx.array) -> list[sampling.Draws]:
-    draws = []
-    for options in (Options(), Options(temperature=0.7, top_logprobs=1)):
-        row = sampling.Row(sampling.Rule(options, 0, 0, ()), 0, array("q"))
-        draws.append(sampling.draw(logits, [row] * len(logits)))
-    return draws
+    if not runner.can_batch:
+        return [[first]]
+    parted = [first.fork(length), first.fork(length)]
+    runner.forward(parted, mx.zeros((2, _OWN_TOKENS), mx.uint32))
+    return [[first], [first, _made_up_context(runner, length)], [first, first], parted]
 
 
 def _made_up_context(runner: Runner, length: int) -> Context:
