@@ -1,6 +1,7 @@
 """`lm.Engine`: continuous batching of mlx-lm's models, on the cache core's public interface.
 
-engine       the public calls
+engine       the public calls; paged_model holds a model, and intake checks a request
+sample       one reply in the making
 loop         one step: chunks of prompts, a decode pass, and reading its tokens back
 scheduler    who runs, how many tokens each gets, and who is preempted; with pace, plain Python
 memory       the scheduler's questions, answered by the block manager and the prefix cache

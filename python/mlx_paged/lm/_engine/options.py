@@ -107,6 +107,8 @@ _RANGES = {
     "presence_penalty": (-_LARGEST, _LARGEST),
     "frequency_penalty": (-_LARGEST, _LARGEST),
 }
+# Logits are divided by it, so a smaller one would make them infinite. 0 turns it off.
+_REPETITION_PENALTIES = 1e-20, _LARGEST
 
 
 def checked_options(given: dict[str, Any], vocabulary: int) -> Options:
@@ -143,6 +145,8 @@ def checked_tokens(name: str, tokens: Any, vocabulary: int) -> list[int]:
 def _checked(name: str, value: Any, vocabulary: int) -> Any:
     if name in _LEAST_COUNTS:
         return expect_count(OPERATION, name, value, least=_LEAST_COUNTS[name])
+    if name == "repetition_penalty" and value != 0:
+        return checked_number(name, value, *_REPETITION_PENALTIES)
     if name in _RANGES:
         return checked_number(name, value, *_RANGES[name])
     match name:

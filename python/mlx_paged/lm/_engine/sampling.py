@@ -22,6 +22,7 @@ from .requests import TopLogprobs
 _LEAST_TEMPERATURE = 1e-6
 
 _PENALTIES = ("repetition", "presence", "frequency")
+_LONGEST_CONTEXT = 2**31 - 1  # MLX slices by int32
 _WORD_BITS = 32
 
 
@@ -99,6 +100,8 @@ class Rule:
     def _processors(self) -> list[Any]:
         names = [f"{p}_{part}" for p in _PENALTIES for part in ("penalty", "context_size")]
         settings = {name: getattr(self.options, name) for name in ("logit_bias", *names)}
+        for name in names[1::2]:
+            settings[name] = min(settings[name], _LONGEST_CONTEXT)
         return [*sample_utils.make_logits_processors(**settings), *self.options.logits_processors]
 
 
