@@ -3,7 +3,7 @@
 import copy
 import itertools
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Unpack, overload
+from typing import Any, Literal, NamedTuple, NoReturn, Unpack, overload
 
 import mlx.core as mx
 import numpy as np
@@ -15,6 +15,7 @@ from .._base.types import Arguments, AttentionPlan, Stream
 from .._ops.planning import plan_attention
 from .._ops.pool import KVPool
 from .blocks import BlockGroup, Growth
+from .layer_spec import LayerSpec
 from .pools import Writes
 
 # Reading a prefix once takes a second attention and a merge, which a shorter one does not repay.
@@ -88,7 +89,9 @@ class GroupStep:
         options["window"] = window = narrowest(window, self.group.window)
         if len(self._counts) > 1:
             options["plan"] = self._plan(pool, q, window, has_token_axis=True)
-        out = pool._decode(q, *self.deferred[layer], *self.batch, options)
+        options["k"], options["v"] = self.deferred[layer]
+        options["block_tables"], options["context_lens"] = self.batch
+        out = pool._decode(q, options)
         self._record(layer)
         return out
 
@@ -317,27 +320,22 @@ class BatchStep:
 
         :meth:`attend_decode` then writes and attends in one call, which saves time on the host.
         """
-        operation = "BatchStep.write_decode"
-        part = self._part(operation, layer)
+        part = self._part("BatchStep.write_decode", layer)
         # The write may be put off, and then it would be too late to refuse it.
-        spec, count = part.group.pools.specs[layer], len(self._rows.counts)
-        if spec.latent and v is not None:
-            raise ValueError(f"[{operation}] Layer {layer} is latent, so v must be None.")
-        expected = [(count, spec.num_kv_heads, 1, spec.head_dim)]
-        given = [expect_array(operation, "k", k)]
-        if not spec.latent:
-            expected.append((count, spec.num_kv_heads, 1, spec.v_head_dim or spec.head_dim))
-            given.append(expect_array(operation, "v", v))
-        shapes = [rows.shape for rows in given]
+        spec, rows = part.group.pools.specs[layer], self._rows
+        start = len(rows.counts), spec.num_kv_heads, 1
         if not (
-            shapes == expected and k.dtype == given[-1].dtype == spec.dtype and self._rows.is_decode
-        ):
-            raise ValueError(
-                f"[{operation}] k and v must have the shapes {tuple(expected)} in {spec.dtype}, in "
-                f"a step of one token each, but have {tuple(shapes)} in "
-                f"{' and '.join(str(rows.dtype) for rows in given)}, in a step of "
-                f"{self._rows.counts}."
+            rows.is_decode
+            and isinstance(k, mx.array)
+            and (k.shape, k.dtype) == ((*start, spec.head_dim), spec.dtype)
+            and (
+                v is None
+                if spec.latent
+                else isinstance(v, mx.array)
+                and (v.shape, v.dtype) == ((*start, spec.v_head_dim or spec.head_dim), spec.dtype)
             )
+        ):
+            _refuse_decode(layer, spec, rows.counts, k, v)
         if part.fuses:
             part.deferred[layer] = k, v
         else:
@@ -408,6 +406,22 @@ class BatchStep:
         raise ValueError(
             f"[{operation}] layer must be 0 to {len(self._parts) - 1}, but is {layer!r}."
         )
+
+
+def _refuse_decode(layer: int, spec: LayerSpec, counts: list[int], k: Any, v: Any) -> NoReturn:
+    operation = "BatchStep.write_decode"
+    if spec.latent and v is not None:
+        raise ValueError(f"[{operation}] Layer {layer} is latent, so v must be None.")
+    given = [expect_array(operation, "k", k)]
+    if not spec.latent:
+        given.append(expect_array(operation, "v", v))
+    sizes = (spec.head_dim, spec.v_head_dim or spec.head_dim)[: len(given)]
+    expected = tuple((len(counts), spec.num_kv_heads, 1, size) for size in sizes)
+    raise ValueError(
+        f"[{operation}] k and v must have the shapes {expected} in {spec.dtype}, in a step of one "
+        f"token each, but have {tuple(rows.shape for rows in given)} in "
+        f"{' and '.join(str(rows.dtype) for rows in given)}, in a step of {counts}."
+    )
 
 
 def _without_defaults(operation: str, options: Arguments) -> Arguments:

@@ -342,23 +342,16 @@ class KVPool:
 
     def _add_storage(self, arguments: Arguments) -> Arguments:
         arguments["kv_cache_dtype"] = self._kv_cache_dtype
-        arguments.update(zip(self._names, self._arrays, strict=True))
+        for index, name in enumerate(self._names):  # `zip` and `update` take twice as long
+            arguments[name] = self._arrays[index]
         if self._latent_dims is not None:
             arguments["v_head_dim"] = self._latent_dims
         return arguments
 
-    def _decode(
-        self,
-        q: mx.array,
-        k: mx.array,
-        v: mx.array | None,
-        block_tables: mx.array,
-        context_lens: mx.array,
-        options: Arguments,
-    ) -> mx.array:
+    def _decode(self, q: mx.array, arguments: Arguments) -> mx.array:
         """`step` on `[S, heads, 1, D]`, for the block manager, whose indices need no checks."""
-        batch = {"q": q, "k": k, "v": v, "block_tables": block_tables, "context_lens": context_lens}
-        arguments = self._add_storage(options | batch)
+        arguments["q"] = q
+        self._add_storage(arguments)
         out, *self._arrays = _ext.step("KVPool.step", arguments, pooled=True, has_token_axis=True)
         return out
 

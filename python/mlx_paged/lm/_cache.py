@@ -12,6 +12,8 @@ from ._rows import Rows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as, rounded
 from ._trees import leaves
 
+_OF_DECODES = frozenset({"softcap"})  # the further options that the fused decode takes
+
 
 class _Unsaveable:
     """Ends `state`, so that a save that bypassed ours fails instead of writing the pools."""
@@ -30,6 +32,7 @@ class PagedCache:
         self.spec = spec = rows.installation.manager.layers[layer]
         self._key_size = spec.num_kv_heads, spec.head_dim
         self._value_size = spec.num_kv_heads, spec.v_head_dim or spec.head_dim
+        self._usual = None if spec.latent else (self._key_size, self._value_size, *[spec.dtype] * 2)
 
     # What models call.
 
@@ -76,21 +79,20 @@ class PagedCache:
     def store(self, keys: mx.array, values: mx.array | None = None) -> None:
         """Begins the layer's step. A latent layer has no `values`."""
         rows, layer = self.rows, self.layer
-        batch, _, width, _ = keys.shape
+        batch, heads, width, size = keys.shape
         # Before the sequences grow, so that a refusal leaves the cache usable.
-        if self.spec.latent and values is not None:
-            rows.installation.expect_installed()
-            raise ValueError(
-                "[mlx_paged.lm] The layer is latent, and only its attention module as it was at "
-                "install can update this cache. Uninstall, and install again."
-            )
-        k = self._as_stored("keys", keys, self._key_size)
-        v = None if values is None else self._as_stored("values", values, self._value_size)
+        if values is None or self._usual != (
+            (heads, size),
+            values.shape[1::2],
+            keys.dtype,
+            values.dtype,
+        ):
+            keys, values = self._checked(keys, values)
         self.step = step = rows.change(layer, "a forward pass", rows.append, batch, width)
         if step.is_decode:
-            step.batch.write_decode(layer, k, v)
+            step.batch.write_decode(layer, keys, values)
         else:
-            step.batch.write(layer, step.pack(k), None if v is None else step.pack(v))
+            step.batch.write(layer, step.pack(keys), None if values is None else step.pack(values))
 
     def attend(
         self, queries: mx.array, scale: float, mask: Any, sinks: Any = None, **options: Any
@@ -101,6 +103,10 @@ class PagedCache:
             return self.attend(queries, scale, mask, sinks, **options).astype(dtype)
         if type(mask) is not CausalMask:
             mask = self.checked_mask(mask, *queries.shape[:3])
+        if self.step.is_decode and type(mask) is CausalMask and options.keys() <= _OF_DECODES:
+            return self.step.batch.attend_decode(
+                self.layer, queries, scale=scale, sinks=sinks, window=mask.window, **options
+            )
         window, mask = (mask.window, None) if type(mask) is CausalMask else (None, mask)
         step, layer, sequences = self.step, self.layer, self.rows.sequences
         batch = step.batch
@@ -116,8 +122,6 @@ class PagedCache:
                 queries = mx.depends(queries, noted)
             return _dense.attend(sequences, layer, step, queries, mask, scale=scale, sinks=sinks)
         options.update(scale=scale, sinks=sinks, window=window)
-        if step.is_decode and mask is None and "key_indices" not in options:
-            return batch.attend_decode(layer, queries, **options)
         return step.unpack(batch.attend(layer, step.pack(queries), **options))
 
     def pending_writes(self) -> list[mx.array]:
@@ -195,6 +199,16 @@ class PagedCache:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         return self._derive("copy", self.rows.copy)
+
+    def _checked(self, keys: mx.array, values: mx.array | None) -> tuple[mx.array, mx.array | None]:
+        if self.spec.latent and values is not None:
+            self.rows.installation.expect_installed()
+            raise ValueError(
+                "[mlx_paged.lm] The layer is latent, and only its attention module as it was at "
+                "install can update this cache. Uninstall, and install again."
+            )
+        keys = self._as_stored("keys", keys, self._key_size)
+        return keys, None if values is None else self._as_stored("values", values, self._value_size)
 
     def _as_stored(self, name: str, rows: mx.array, size: tuple[int, int]) -> mx.array:
         dtype, stored = rows.dtype, self.spec.dtype

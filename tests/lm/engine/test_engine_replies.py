@@ -224,3 +224,14 @@ def test_the_model_is_left_as_it_is(install, make_engine):
         assert engine.manager is handle.manager
     assert make_engine(model, max_bytes=10**6).manager is not handle.manager
     assert collections.Counter(map(type, model.make_cache())).popitem()[0].__name__ == "PagedCache"
+
+
+def test_a_penalty_may_look_back_any_distance(make_engine):
+    engine, prompt = make_engine(shared_model("llama")), make_prompt(30)
+    whole, huge = (
+        reply(engine, prompt, max_tokens=5, repetition_penalty=4.0, repetition_context_size=size)
+        for size in (0, 10**30)
+    )
+    assert huge.tokens == whole.tokens and len(huge.tokens) == 5
+    with pytest.raises(ValueError, match="repetition_penalty must be a number from 1e-20"):
+        engine.add(prompt, repetition_penalty=1e-40)
