@@ -29,10 +29,17 @@ from vision_model import data_url, png
 from mlx_paged import _cli
 
 # A process that was started in the background inherits that SIGINT is ignored.
-PROGRAM = (
-    "import signal, mlx_paged._cli as cli; "
-    "signal.signal(signal.SIGINT, signal.default_int_handler); cli.main()"
-)
+PROGRAM = """
+import signal, sys, threading, huggingface_hub, mlx_paged._cli as cli
+
+def download(*_, **__):
+    print("Downloading", file=sys.stderr)
+    threading.Event().wait()
+
+huggingface_hub.snapshot_download = download
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.main()
+"""
 
 
 @pytest.fixture
@@ -80,11 +87,16 @@ def end_of(process):
     return process.returncode
 
 
-def test_sigterm_ends_a_stream_with_an_error_and_flushes_the_disk_cache(start, serve, tmp_path):
+def test_sigterm_ends_a_stream_with_an_error_and_flushes_the_disk_cache(
+    start, serve, tmp_path, cleanup
+):
     process = start("--cache-dir", tmp_path)
     with client_of(process) as client:
         chunks = client.complete(words(100), 10**6, stream=True, **ENDLESS)
         next(chunks)
+        # Nor does it wait for a download that never ends.
+        cleanup.enter_context(contextlib.closing(client.send({"prompt": "w5", "model": "a/b"})))
+        assert any("Downloading" in line for line in process.stderr)
         process.terminate()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(chunks)

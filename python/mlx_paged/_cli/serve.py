@@ -135,7 +135,7 @@ def run(arguments: argparse.Namespace) -> int:
         settings = settings_of(arguments)
         # Before the slow imports, since a rank soon gives up waiting for its neighbour.
         group = mx.distributed.init()
-        return 0 if _import_serve()(settings, group if group.size() > 1 else None) else 1
+        return _import_serve()(settings, group if group.size() > 1 else None)
     except (ImportError, ValueError) as error:
         print(f"mlx-paged serve: {error}", file=sys.stderr)
         return 1
@@ -143,7 +143,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 130
 
 
-def _import_serve() -> Callable[[Settings, mx.distributed.Group | None], bool]:
+def _import_serve() -> Callable[[Settings, mx.distributed.Group | None], int]:
     from .. import lm  # noqa: F401  Without mlx-lm, its error says what to install.
 
     try:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import ipaddress
+import os
 import resource
 import signal
 import socket
@@ -32,8 +33,8 @@ _GRACE_SECONDS = 3
 _IDLE_CONNECTION_SECONDS = 120
 
 
-def serve(settings: Settings, group: mx.distributed.Group | None) -> bool:
-    """Runs until a signal ends it, or another rank does. Returns False if a fault has ended it.
+def serve(settings: Settings, group: mx.distributed.Group | None) -> int:
+    """Runs until a signal, a fault or another rank ends it. Returns the exit code.
 
     Raises:
         ValueError: If it cannot listen, or load the model.
@@ -45,18 +46,21 @@ def serve(settings: Settings, group: mx.distributed.Group | None) -> bool:
     try:
         if group and group.rank() > 0:
             _follow(settings, group)
-            return True
+            return 0
         _allow_more_files()
         # Else each full collection stops all streams while it walks through what was imported.
         gc.freeze()
         # uvicorn raises the signal again after it has shut down. By default that would end the
         # process before the disk cache is flushed.
         signal.signal(signal.SIGTERM, _exit)
-        with Server(settings, group) as server:
-            server.serve_forever()
+        server = Server(settings, group)
     except RequestError as error:
         raise ValueError(str(error)) from None
-    return not server.service.generator.has_failed
+    code = _run(server)
+    if server.service.has_busy_threads:
+        # Python would wait for them, and a download that nobody needs any more can take an hour.
+        os._exit(code)
+    return code
 
 
 class Server:
@@ -152,6 +156,15 @@ def _allow_more_files() -> None:
         wanted = min(wanted, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _run(server: Server) -> int:
+    try:
+        with server, contextlib.suppress(SystemExit):
+            server.serve_forever()
+    except KeyboardInterrupt:
+        return 130
+    return int(server.service.generator.has_failed)
 
 
 def _exit(*_: object) -> None:

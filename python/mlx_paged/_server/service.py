@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -50,6 +50,7 @@ class Service:
         # few, because each takes turns with the generating thread for Python's lock.
         self._quick = concurrent.futures.ThreadPoolExecutor(2, "quick")
         self._slow = concurrent.futures.ThreadPoolExecutor(16, "slow")
+        self._unfinished: set[concurrent.futures.Future[Any]] = set()
         self.generator = Generator(settings, Mailbox(loop, self._deliver), group, on_exit)
         self._switch = ModelSwitch(self.generator)
         self.metrics = Metrics(self.generator)
@@ -58,6 +59,11 @@ class Service:
     @property
     def is_healthy(self) -> bool:
         return self.generator.is_alive and not self._is_closing
+
+    @property
+    def has_busy_threads(self) -> bool:
+        """They go on after their requests have ended, and after `close`."""
+        return bool(self._unfinished)
 
     @contextlib.contextmanager
     def admitted(self) -> Iterator[asyncio.Future[RequestError]]:
@@ -74,7 +80,10 @@ class Service:
             self._interrupts.remove(interrupt)
 
     async def in_thread(self, is_slow: bool, work: Callable[..., Result], *args: object) -> Result:
-        return await self._loop.run_in_executor(self._slow if is_slow else self._quick, work, *args)
+        future = (self._slow if is_slow else self._quick).submit(work, *args)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return await asyncio.wrap_future(future)
 
     async def count_tokens(self, query: Query, is_large: bool) -> int:
         model = await self._acquire(query)

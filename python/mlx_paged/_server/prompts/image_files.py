@@ -33,7 +33,7 @@ def _fetch(url: str, deadline: float) -> bytes:
 def _download(url: str, deadline: float) -> bytes:
     """Stops as soon as it has more than an image may have."""
     data = bytearray()
-    with urllib.request.urlopen(url, timeout=limits.IMAGE_FETCH_SECONDS) as response:
+    with urllib.request.urlopen(url, timeout=max(deadline - time.monotonic(), 0.001)) as response:
         while len(data) <= limits.IMAGE_BYTES and (chunk := response.read1(2**16)):
             data += chunk
             if time.monotonic() > deadline:

@@ -7,14 +7,16 @@ import contextlib
 import json
 import os
 import resource
+import signal
 import sys
 
 
 def main() -> None:
+    max_bytes, max_characters, seconds = map(int, sys.argv[1:])
+    signal.alarm(seconds)  # in case the server exits, and is not there to stop it
     os.nice(10)
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    max_bytes, max_characters = map(int, sys.argv[1:])
     with contextlib.suppress(ValueError):  # macOS refuses to set it
         resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, max_bytes))
     try:

@@ -107,7 +107,8 @@ class Template:
 
 
 def _render_in_process(arguments: Json) -> str:
-    bounds = map(str, (limits.TEMPLATE_BYTES, limits.PROMPT_CHARACTERS))
+    seconds = int(limits.TEMPLATE_SECONDS) + 2
+    bounds = map(str, (limits.TEMPLATE_BYTES, limits.PROMPT_CHARACTERS, seconds))
     try:
         result = subprocess.run(
             [sys.executable, "-P", render_process.__file__, *bounds],
