@@ -129,6 +129,15 @@ def test_reasoning_goes_back_to_the_template_and_can_be_turned_off(scripted):
     assert scripted.script.prompt == expected
 
 
+def test_several_system_messages_suit_a_template_that_takes_one(scripted):
+    scripted.say("")
+    roles = "system", "system", "user", "developer", "assistant", "system"
+    scripted.chat([{"role": role, "content": str(place)} for place, role in enumerate(roles)])
+    assert scripted.script.prompt.replace("<|end|>", "") == (
+        "<|system|>0\n\n1<|user|>2\n\n3<|assistant|>4<|user|>5<|assistant|>"
+    )
+
+
 @pytest.mark.parametrize("text", ["<think>a</think>b<tool_call>", "\n", "a <"])
 def test_no_text_is_lost(scripted, text):
     scripted.say(text)

@@ -64,9 +64,10 @@ def test_a_bias_that_forbids_every_token(client):
         client.complete("w5", logit_bias={str(token): "-inf" for token in range(97)})
 
 
-def test_a_template_says_why_it_refuses(scripted):
-    with pytest.raises(openai.BadRequestError, match="TemplateError: late"):
-        scripted.chat([user("a"), {"role": "system", "content": "b"}])
+def test_a_template_says_why_it_refuses(serve):
+    client = serve("--chat-template", "{{ raise_exception('never') }}")
+    with pytest.raises(openai.BadRequestError, match="TemplateError: never"):
+        client.chat([user("w5"), {"role": "system", "content": "w6"}])
 
 
 def test_a_table_of_positions_is_not_overrun(serve):

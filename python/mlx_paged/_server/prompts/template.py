@@ -14,6 +14,8 @@ from ..query import Conversation, Json
 from ..replies.dialect import Dialect
 from . import render_process
 
+_SYSTEM_ROLES = ("system", "developer")
+
 
 class Template:
     """A model's chat template, with one conversation's tools and arguments."""
@@ -22,7 +24,7 @@ class Template:
         self, dialect: Dialect, conversation: Conversation, defaults: Mapping[str, Any]
     ) -> None:
         self._dialect, self._conversation = dialect, conversation
-        tokenizer = dialect.tokenizer
+        self._messages, tokenizer = conversation.messages, dialect.tokenizer
         self.args = {**defaults, **conversation.template_args}
         self.is_continued = bool(self.args.get("continue_final_message"))
         self._own: Any = conversation.template_args.get("chat_template")
@@ -36,18 +38,21 @@ class Template:
     def render(self) -> str:
         args = {"add_generation_prompt": not self.is_continued, **self.args}
         try:
-            return self._render(self._conversation.messages, args)
+            return self._render(self._messages, args)
         except RequestError:
             raise
         except Exception as error:  # a template can raise anything
+            if any(message["role"] in _SYSTEM_ROLES for message in self._messages[1:]):
+                self._messages = _with_one_system_message(self._messages)
+                return self.render()
             message = f"The chat template refuses the messages: {type(error).__name__}: {error}"
             raise RequestError(message, param="messages") from None
 
     def render_system_prompt(self) -> str | None:
         """A text that begins as the prompt does, and differs where the first user's words begin."""
         system = []
-        for message in self._conversation.messages:
-            if message["role"] not in ("system", "developer"):
+        for message in self._messages:
+            if message["role"] not in _SYSTEM_ROLES:
                 break
             system.append(message)
         if self._own or not (system or self._tools):
@@ -104,6 +109,21 @@ class Template:
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
         return [{"role": "system", "content": guide}, *messages]
+
+
+def _with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Agents send several, and many templates take one. Each joins the turn before it if it can."""
+    turns = messages[:1]
+    for message in messages[1:]:
+        last = turns[-1]
+        is_text = isinstance(last["content"], str) and isinstance(message["content"], str)
+        if message["role"] not in _SYSTEM_ROLES:
+            turns.append(message)
+        elif is_text and last["role"] != "assistant":
+            turns[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            turns.append(message | {"role": "user"})
+    return turns
 
 
 def _render_in_process(arguments: Json) -> str:
