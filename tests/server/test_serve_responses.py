@@ -122,3 +122,12 @@ def test_a_prompt_that_cannot_fit_is_reported_where_codex_looks(serve):
 def test_what_needs_stored_state_or_a_hosted_tool_is_refused(scripted, body, message):
     with pytest.raises(openai.BadRequestError, match=message):
         create(scripted, extra_body=body)
+
+
+def test_tools_that_come_as_an_item(scripted):
+    items = [{"type": "additional_tools", "role": "developer", "tools": TOOLS}, user("Hi")]
+    scripted.say(call("Paris"))
+    assert create(scripted, items).output[0].name == "weather"
+    assert '"traffic"' in scripted.script.prompt
+    with pytest.raises(openai.BadRequestError, match="1,024 tools"):
+        create(scripted, items, tools=TOOLS * 512)

@@ -213,6 +213,23 @@ def test_a_model_whose_template_knows_no_tools_is_told_of_them(tmp_path):
         script.say("</think>")
         messages = [user("Hello"), message.model_dump(), result]
         reply = client.chat(messages, tools=TOOLS, tool_choice=named("traffic"))
+        assert json.dumps(TOOLS[1]["function"], ensure_ascii=False) in script.prompt
+        assert call("Paris") in script.prompt
+        script.say("")
+        client.chat(messages)
     assert calls_of(reply)[0][0] == "traffic"
-    assert json.dumps(TOOLS[1]["function"], ensure_ascii=False) in script.prompt
     assert call("Paris") + "<|user|><tool_response>\nSun\n" in script.prompt
+
+
+def test_a_function_that_is_not_wrapped_reaches_the_template_as_it_is(scripted):
+    scripted.say(call("Paris"))
+    reply = scripted.chat(tools=[{"name": "weather"}])
+    assert calls_of(reply) == [("weather", {"city": "Paris"})]
+    assert scripted.script.prompt.startswith('<|system|>[{"name": "weather"}]')
+
+
+@pytest.mark.parametrize("arguments", ['{"a":', '{"a": "\\ud83d"}'])
+def test_an_earlier_call_that_is_no_json_is_refused(scripted, arguments):
+    calls = [{"function": {"name": "weather", "arguments": arguments}}]
+    with pytest.raises(openai.BadRequestError, match="earlier call to weather"):
+        scripted.chat([{"role": "assistant", "tool_calls": calls}])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from . import limits
 from .errors import RequestError
 
 Json = dict[str, Any]
@@ -51,6 +52,8 @@ class ToolUse:
     is_parallel: bool = True
 
     def __post_init__(self) -> None:
+        if len(self.tools) > limits.TOOLS:  # namespaces hold many each
+            raise RequestError(f"A request may have {limits.TOOLS:,} tools.", param="tools")
         names = {tool.name for tool in self.tools}
         if unknown := [name for name in self.allowed or () if name not in names]:
             message = f"tool_choice names {unknown[0]!r}, which is not among the tools."

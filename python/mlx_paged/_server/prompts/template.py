@@ -83,7 +83,8 @@ class Template:
 
     def _with_tools_as_text(self, messages: list[Json]) -> list[Json]:
         """For a template that would leave out the tools, the calls and perhaps their results."""
-        if not self._tools:
+        # An agent that asks for a summary sends its calls without its tools.
+        if not self._tools and not any("tool_calls" in message for message in messages):
             return messages
         start, end = self._dialect.call_start, self._dialect.call_end
 
@@ -100,12 +101,14 @@ class Template:
             calls = [written(function["name"], function["arguments"]) for function in functions]
             return {"role": message["role"], "content": "\n".join(filter(None, [content, *calls]))}
 
+        first, *rest = messages = [as_text(message) for message in messages]
+        if not self._tools:
+            return messages
         listing = "\n".join(
-            json.dumps(tool["function"], ensure_ascii=False) for tool in self._tools
+            json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in self._tools
         )
         example = written("its name", {"a parameter": "its value"})
         guide = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
-        first, *rest = messages = [as_text(message) for message in messages]
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
         return [{"role": "system", "content": guide}, *messages]

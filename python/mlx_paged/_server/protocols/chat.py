@@ -90,7 +90,9 @@ class _Tool(Fields):
         cls, data: Json, validate: pydantic.ModelWrapValidatorHandler["_Tool"]
     ) -> "_Tool":
         """Templates print a tool as it is, so even the order of its keys is part of the prompt."""
-        tool = validate(data)
+        # Templates also take a function that is not wrapped, and so does mlx-lm's server.
+        is_bare = isinstance(data, dict) and "name" in data and "function" not in data
+        tool = validate(data | {"function": data} if is_bare else data)
         tool._original = data
         return tool
 

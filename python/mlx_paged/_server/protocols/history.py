@@ -1,8 +1,9 @@
 """Builds the messages that chat templates take."""
 
-import json
 import re
 from collections.abc import Sequence
+
+import pydantic_core
 
 from ..errors import RequestError
 from ..query import Json
@@ -32,8 +33,8 @@ def content_of(role: str, parts: Sequence[Part], separator: str) -> str | list[J
 def tool_call(call_id: str | None, name: str, arguments: str | Json) -> Json:
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments or "{}")
-        except (ValueError, RecursionError) as error:
+            arguments = pydantic_core.from_json(arguments or "{}")
+        except ValueError as error:
             message = f"The arguments of an earlier call to {name} are not JSON: {error}"
             raise RequestError(message, param="arguments") from None
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}

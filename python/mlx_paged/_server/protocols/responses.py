@@ -89,19 +89,6 @@ class _CallOutput(Fields):
         turns.add_result(self.call_id, _parts(self.output))
 
 
-def _with_type(item: Any) -> Any:
-    """A message may leave out its type."""
-    is_bare = isinstance(item, dict) and item.get("type") is None
-    return item | {"type": "message"} if is_bare else item
-
-
-_Item = Annotated[
-    _Message | _Reasoning | _Call | _CallOutput,
-    Field(discriminator="type"),
-    pydantic.BeforeValidator(_with_type),
-]
-
-
 class _CustomFormat(Fields):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] | None = None
@@ -137,6 +124,33 @@ class _Hosted(Fields):
     """Tools that OpenAI runs itself. Codex offers them by default, beside its own."""
 
     type: Literal["web_search", "web_search_preview", "image_generation", "tool_search"]
+
+
+_Tools = Annotated[
+    list[Annotated[_Function | _Namespace | _Hosted, Field(discriminator="type")]],
+    Field(max_length=limits.TOOLS),
+]
+
+
+class _AdditionalTools(Fields):
+    type: Literal["additional_tools"]
+    tools: _Tools
+
+    def add_to(self, turns: history.History) -> None:
+        """A template has one place for tools, so these are shown with the request's own."""
+
+
+def _with_type(item: Any) -> Any:
+    """A message may leave out its type."""
+    is_bare = isinstance(item, dict) and item.get("type") is None
+    return item | {"type": "message"} if is_bare else item
+
+
+_Item = Annotated[
+    _Message | _Reasoning | _Call | _CallOutput | _AdditionalTools,
+    Field(discriminator="type"),
+    pydantic.BeforeValidator(_with_type),
+]
 
 
 class _NamedChoice(Fields):
@@ -176,10 +190,7 @@ class ResponsesBody(Body):
     input: str | Annotated[list[_Item], Field(max_length=limits.MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
-    tools: Annotated[
-        list[Annotated[_Function | _Namespace | _Hosted, Field(discriminator="type")]],
-        Field(max_length=limits.TOOLS),
-    ] = Field(default_factory=list)
+    tools: _Tools = Field(default_factory=list)
     tool_choice: (
         Literal["auto", "none", "required"]
         | Annotated[_NamedChoice | _AllowedChoice, Field(discriminator="type")]
@@ -232,7 +243,9 @@ class ResponsesBody(Body):
         return ResponseWriter(self.model, self.stream, declared, repeated)
 
     def _declared(self) -> Iterator[tuple[str | None, _Function]]:
-        for tool in self.tools:
+        items = [] if isinstance(self.input, str) else self.input
+        added = [tool for one in items if isinstance(one, _AdditionalTools) for tool in one.tools]
+        for tool in (*self.tools, *added):
             if isinstance(tool, _Namespace):
                 yield from ((tool.name, function) for function in tool.tools)
             elif isinstance(tool, _Function):
