@@ -233,3 +233,17 @@ def test_an_earlier_call_that_is_no_json_is_refused(scripted, arguments):
     calls = [{"function": {"name": "weather", "arguments": arguments}}]
     with pytest.raises(openai.BadRequestError, match="earlier call to weather"):
         scripted.chat([{"role": "assistant", "tool_calls": calls}])
+
+
+def test_a_pattern_that_cannot_be_enforced_is_passed_over_unless_the_tool_is_strict(scripted):
+    def ask(city, strict=False):
+        parameters = {"properties": {"city": city}, "required": ["city"]}
+        tools = [tool("weather", parameters=parameters, strict=strict)]
+        scripted.say(call("Paris"))
+        return calls_of(scripted.chat(tools=tools, tool_choice=named("weather")))[0][1]
+
+    ahead = {"type": "string", "pattern": "^(?!x)", "maxLength": 2}
+    assert ask(ahead) == {"city": "Pa"}
+    assert ask({"$ref": "#/nowhere"}) == {"city": "Paris"}
+    with pytest.raises(openai.BadRequestError, match="look-ahead"):
+        ask(ahead, strict=True)

@@ -53,16 +53,19 @@ def make_constraint(
         > limits.SCHEMA_VALUES
     ):
         raise _unenforceable(f"it has more than {limits.SCHEMA_VALUES:,} values")
-    try:
-        lark = LarkWriter(dialect).write(schema, use, first_state, may_think)
-    except (TypeError, AttributeError, ValueError) as error:
-        raise RequestError(
-            f"A tool's parameters are no valid schema: {error}", param="tools"
-        ) from None
+
+    def make_matcher() -> llguidance.LLMatcher:
+        try:
+            lark = LarkWriter(dialect).write(schema, use, first_state, may_think)
+        except (TypeError, AttributeError, ValueError) as error:
+            message = f"A tool's parameters are no valid schema: {error}"
+            raise RequestError(message, param="tools") from None
+        return _compile(vocabulary.guidance, lark)
+
     with concurrent.futures.ThreadPoolExecutor(1, "grammar") as thread, _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            compiled = thread.submit(_compile, vocabulary.guidance, lark)
+            compiled = thread.submit(make_matcher)
         finally:
             threading.stack_size(usual)
     matcher = compiled.result()
@@ -83,7 +86,9 @@ def _size(value: Any) -> int:
 
 def _check(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
-        raise _unenforceable(matcher.get_error().partition("\n")[0])
+        first, *rest = matcher.get_error().split("\n")
+        # The error of a pattern quotes it, and gives its cause some lines later.
+        raise _unenforceable(" ".join([first, *(one for one in rest if one.startswith("error:"))]))
 
 
 def _unenforceable(reason: str) -> RequestError:

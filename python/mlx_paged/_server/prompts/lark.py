@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+import llguidance
+
 from ..errors import unsupported
 from ..query import Json, Tool, ToolUse
 from ..replies.call_syntax import INDEX, KEY, NAME, Argument, arguments_of
@@ -141,7 +143,16 @@ class LarkWriter:
     def _json(self, schema: Any, is_strict: bool = True) -> str:
         """Unless it is strict, keywords that llguidance cannot enforce are passed over."""
         options = _LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+        def written(one: Json) -> str:
+            return f"%json {json.dumps(one | {'x-guidance': options})}"
+
+        # Even a lenient llguidance refuses some, such as a pattern that looks ahead.
+        if not is_strict and not _compiles(written(schema)):
+            schema = _without_patterns(schema)
+            if not _compiles(written(schema)):
+                schema = {"type": "object"} if schema.get("type") == "object" else {}
+        return self._rule(written(schema))
 
     def _text(self, excluded: list[str], pattern: str = _ANY) -> str:
         others = "".join(f" & ~({_ANY} {_quoted(marker)} {_ANY})" for marker in excluded)
@@ -173,6 +184,21 @@ def _quoted(part: str | int) -> str:
 
 def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
+
+
+def _compiles(expression: str) -> bool:
+    grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {expression}")
+    return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
+
+
+def _without_patterns(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_without_patterns(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    # A property may have that name too, but its value is then no string.
+    rest = {key: one for key, one in node.items() if key != "pattern" or not isinstance(one, str)}
+    return {key: _without_patterns(one) for key, one in rest.items()}
 
 
 def _with_definitions(schema: Any, root: Json) -> Json:
