@@ -4,6 +4,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from scripted import Script
 from serve_support import ENDLESS, MODEL, paged_server, text_of, user, words
 
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -127,6 +128,21 @@ def test_reasoning_goes_back_to_the_template_and_can_be_turned_off(scripted):
         "<|system|>s<|end|><|assistant|><think>hm</think>b<|end|><|assistant|><think></think>"
     )
     assert scripted.script.prompt == expected
+
+
+def test_a_request_for_reasoning_overrules_the_flag_and_a_template_may_begin_it(byte_model):
+    template = "{{ messages[0].content }}{% if enable_thinking %}<think>Well,{% endif %}"
+    flags = "--chat-template", template, "--chat-template-args", '{"enable_thinking": false}'
+    with paged_server("--model", byte_model, *flags, processor=(script := Script())) as client:
+        script.say("a")
+        assert client.chat().choices[0].message.content == "a"
+        script.say("a")
+        assert client.chat(reasoning_effort="low").choices[0].message.reasoning == "a"
+        script.say("a")
+        body = {"messages": [user("Hello")], "max_tokens": 9, "thinking": {"type": "adaptive"}}
+        reply = client.ask(body, "/v1/messages").json
+        assert reply["content"][0]["thinking"] == "a"
+        assert reply["usage"]["output_tokens_details"]["thinking_tokens"] > 0
 
 
 def test_several_system_messages_suit_a_template_that_takes_one(scripted):

@@ -98,6 +98,10 @@ def test_a_last_message_of_the_assistants_is_continued(scripted):
     scripted.say(" Paris")
     reply = create(scripted, [user("Where?"), {"role": "assistant", "content": "In"}])
     assert reply.content[0].text == " Paris" and scripted.script.prompt.endswith("<|assistant|>In")
+    scripted.say(" yes</think>Paris")
+    begun = {"role": "assistant", "content": "<think>So"}
+    thinking, answer = create(scripted, [user("Where?"), begun]).content
+    assert (thinking.thinking, answer.text) == (" yes", "Paris")
 
 
 def test_documents_and_failed_tools_reach_the_model(scripted):

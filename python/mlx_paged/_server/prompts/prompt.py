@@ -131,7 +131,7 @@ def _chat_prompt(
         end = common_length(np.array(system_tokens), np.array(tokens[: len(system_tokens)]))
         options["checkpoints"] = (end,) if 0 < end < len(tokens) else ()
     may_think = bool(template.args.get("enable_thinking", True))
-    state = model.dialect.first_state(text)
+    state = model.dialect.first_state(text, template.begun_reply(text))
     return _Prompt(tokens, options, files, state, may_think, template.is_continued)
 
 

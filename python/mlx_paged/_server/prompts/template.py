@@ -48,6 +48,13 @@ class Template:
             message = f"The chat template refuses the messages: {type(error).__name__}: {error}"
             raise RequestError(message, param="messages") from None
 
+    def begun_reply(self, prompt: str) -> str:
+        """What follows the last message in the prompt, or that message if it is continued."""
+        if not isinstance(last := self._messages[-1]["content"], str) or not last.strip():
+            return ""
+        _, found, rest = prompt.rpartition(last.strip())
+        return last if self.is_continued else found and rest
+
     def render_system_prompt(self) -> str | None:
         """A text that begins as the prompt does, and differs where the first user's words begin."""
         system = []

@@ -124,7 +124,7 @@ class Body(_Sampling, abc.ABC):
         if effort == "none":
             others["enable_thinking"] = False
         elif effort:
-            others["reasoning_effort"] = effort
+            others = {"enable_thinking": True, "reasoning_effort": effort} | others
         given = {name: value for name, value in others.items() if value is not None}
         return given | self.chat_template_kwargs
 

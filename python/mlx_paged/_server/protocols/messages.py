@@ -214,7 +214,7 @@ class CountBody(Body):
             raise unsupported("A last message of the assistant's", "a grammar cannot go on from it")
         template_args = self._template_args(
             self.output_config.effort,
-            enable_thinking=False if self.thinking.type == "disabled" else None,
+            enable_thinking=self.thinking.type != "disabled",
             continue_final_message=is_begun or None,
         )
         return Query(
@@ -328,5 +328,6 @@ class _MessageWriter(Writer):
                 "cache_read_input_tokens": usage.cached_tokens,
                 "cache_creation_input_tokens": 0,
                 "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
             },
         }

@@ -45,10 +45,13 @@ class Dialect:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self._vocabulary_size)
 
-    def first_state(self, prompt: str) -> str:
-        """Some chat templates open the reasoning themselves."""
+    def first_state(self, prompt: str, begun: str = "") -> str:
+        """Some templates open the reasoning, and so may the part of the reply that is `begun`."""
         tokenizer = self.tokenizer
-        is_open = tokenizer.has_thinking and prompt[-256:].rstrip().endswith(tokenizer.think_start)
+        is_open = tokenizer.has_thinking and (
+            prompt[-256:].rstrip().endswith(tokenizer.think_start)
+            or begun.rfind(tokenizer.think_start) > begun.rfind(tokenizer.think_end)
+        )
         return tokenizer.response_initial_state or ("reasoning" if is_open else "normal")
 
     def _machine(self, **attributes: Any) -> Any:
