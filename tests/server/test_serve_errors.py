@@ -129,3 +129,33 @@ def test_stopping_tells_every_client(saved, serve, brake):
         assert [(one.status, one.message) for one in answers] == [
             (503, "The server is shutting down.")
         ] * 3
+
+
+CITED = {"type": "document", "source": {"type": "text", "data": ""}, "citations": {"enabled": True}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "name"),
+    [
+        ("messages", {"thread": {"type": "continue"}}, "thread"),
+        ("messages", {"compaction": {"type": "summarize"}}, "compaction"),
+        ("messages", {"messages": [user([CITED])]}, "citations"),
+        ("messages", {"stop": ["a"]}, "stop_sequences"),
+        ("responses", {"response_format": {"type": "json_object"}}, "text.format"),
+        ("responses", {"max_tokens": 1}, "max_output_tokens"),
+        ("chat/completions", {"continue_final_message": True}, "continue_final_message"),
+        (
+            "chat/completions",
+            {"response_format": {"type": "json_object", "schema": CITED}},
+            "schema",
+        ),
+    ],
+)
+def test_an_option_that_would_change_the_reply_is_not_passed_over(client, path, body, name):
+    limit = {"max_output_tokens" if path == "responses" else "max_tokens": 1}
+    answer = client.ask({"messages": [user("w5")], "input": "w5"} | limit | body, f"/v1/{path}")
+    assert answer.status == 400 and name in answer.message
+
+
+def test_an_option_that_is_not_in_use_may_have_any_value_that_mlx_lm_takes(client):
+    assert client.complete("w5", 1, xtc_threshold=1.0).usage.completion_tokens == 1

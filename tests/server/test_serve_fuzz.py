@@ -96,7 +96,8 @@ def test_fuzz(fuzzed, path, caplog):
         body = Drawer(schema, f"{path} {seed}").draw(schema)
         if not isinstance(body, dict):
             continue
-        body |= {name: FIXED[name] for name in FIXED if name in body} | dict.fromkeys(LIMITS, 3)
+        body |= {name: FIXED[name] for name in FIXED if name in body}
+        body |= {name: 3 for name in LIMITS if name in schema["properties"]}
         answer = fuzzed.ask(body, path)
         assert answer.status in (200, 400), (body, answer.text)
         if answer.status == 400:

@@ -112,6 +112,8 @@ class Body(_Sampling, abc.ABC):
 
     def _options(self, stop: list[str], **others: Any) -> Json:
         options = {name: getattr(self, name) for name in _Sampling.model_fields} | others
+        if not self.xtc_probability:  # as in mlx-lm, a threshold is checked only if it is used
+            del options["xtc_threshold"]
         options["stop"] = tuple(filter(None, stop))
         if self.logit_bias:
             options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}

@@ -122,6 +122,7 @@ class ChatBody(CompletionBody):
         "functions": "use tools",
         "function_call": "use tool_choice",
         "moderation": "",
+        "continue_final_message": "put it in chat_template_kwargs",
     }
 
     messages: Annotated[list[_Message], Field(min_length=1, max_length=limits.MESSAGES)]

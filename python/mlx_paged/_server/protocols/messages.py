@@ -70,11 +70,16 @@ class _PlainText(Fields):
     data: str
 
 
+class _Citations(Fields):
+    enabled: Literal[False] = False
+
+
 class _Document(Fields):
     type: Literal["document"]
     source: _PlainText
     title: str = ""
     context: str = ""
+    citations: _Citations | None = None
 
     def part(self) -> history.Part:
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
@@ -85,6 +90,7 @@ class _SearchResult(Fields):
     title: str
     source: str
     content: list[_Text]
+    citations: _Citations | None = None
 
     def part(self) -> history.Part:
         return "\n".join([self.title, self.source, *(block.text for block in self.content)])
@@ -183,9 +189,12 @@ class _OutputConfig(Fields):
 
 
 class CountBody(Body):
-    refused: ClassVar[dict[str, str]] = Body.refused | dict.fromkeys(
-        ("mcp_servers", "container"), "this server runs no tools itself"
-    )
+    refused: ClassVar[dict[str, str]] = Body.refused | {
+        **dict.fromkeys(("mcp_servers", "container"), "this server runs no tools itself"),
+        "thread": "this server stores nothing, so send the whole history as messages",
+        "response_format": "use output_config.format",
+        "stop": "use stop_sequences",
+    }
 
     messages: Annotated[list[_Message], Field(min_length=1, max_length=limits.MESSAGES)]
     system: str | list[_Text] = ""
@@ -236,6 +245,8 @@ class CountBody(Body):
 
 
 class MessagesBody(CountBody):
+    refused: ClassVar[dict[str, str]] = CountBody.refused | {"compaction": "ask for a summary"}
+
     max_tokens: Positive
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import mlx.core as mx
 import mlx_lm
@@ -40,6 +40,8 @@ def finish_reason(reason: FinishReason | None) -> str | None:
 
 
 class PlainFormat(Fields):
+    refused: ClassVar[dict[str, str]] = {"schema": "use the type json_schema"}
+
     type: Literal["text", "json_object"]
 
     def answer_schema(self) -> Json | None:

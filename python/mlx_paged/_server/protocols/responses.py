@@ -184,7 +184,9 @@ class ResponsesBody(Body):
     refused: ClassVar[dict[str, str]] = (
         Body.refused
         | dict.fromkeys(("previous_response_id", "conversation", "prompt", "background"), _NO_STATE)
-        | dict.fromkeys(("context_management", "moderation"), "")
+        | dict.fromkeys(("context_management", "moderation", "stop"), "")
+        | dict.fromkeys(("max_tokens", "max_completion_tokens"), "use max_output_tokens")
+        | {"response_format": "use text.format", "reasoning_effort": "use reasoning.effort"}
     )
 
     input: str | Annotated[list[_Item], Field(max_length=limits.MESSAGES)]
