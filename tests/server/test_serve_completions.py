@@ -78,6 +78,9 @@ def test_text_logprobs(scripted):
         chunk.choices[0].logprobs for chunk in scripted.complete("x", stream=True, logprobs=0)
     ]
     assert [offset for chunk in chunks for offset in chunk.text_offset] == whole.text_offset
+    scripted.say(" éa")
+    choice = scripted.complete("x", logprobs=0).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == (" éa", [0, 1, 1, 2])
 
 
 def test_n_choices_differ_and_repeat_with_a_seed(client):

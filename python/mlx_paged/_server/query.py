@@ -107,5 +107,7 @@ class Query:
     wants_logprobs: bool = False
     # Whether each choice begins with its prompt.
     echoes_prompt: bool = False
+    # Whether a space that begins the reply is kept. mlx-lm drops it.
+    keeps_first_space: bool = False
     # Unless the request or the command line has set `max_tokens`.
     default_max_tokens: int = 512

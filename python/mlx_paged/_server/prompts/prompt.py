@@ -79,7 +79,7 @@ def prepare(query: Query, model: LoadedModel, settings: Settings) -> Prepared:
             dialect, query.schema, use, state, may_think
         )
     submissions = [_submission(prompt, options, model) for prompt in prompts]
-    continues_text = query.echoes_prompt or prompts[0].is_continued
+    continues_text = query.keeps_first_space or prompts[0].is_continued
     form = ReplyFormat(
         max_tokens=options["max_tokens"],
         dialect=None if state is None else dialect,

@@ -1,6 +1,6 @@
 """OpenAI's text completions: /v1/completions."""
 
-import itertools
+import codecs
 from typing import ClassVar
 
 from .. import limits
@@ -40,6 +40,8 @@ class TextBody(CompletionBody):
             schema=self._answer_schema(),
             wants_logprobs=self.wants_logprobs,
             echoes_prompt=self.echo,
+            # OpenAI's offsets point into the text, so it must have all that its tokens have.
+            keeps_first_space=self.echo or not isinstance(self.logprobs, bool),
         )
 
     def writer(self) -> "_TextWriter":
@@ -59,6 +61,7 @@ class _TextWriter(CompletionWriter):
         super().start(echoes)
         # Where each choice's next token begins in its text.
         self._offsets = [0] * len(echoes)
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in echoes]
         for index, echo in enumerate(echoes):
             if echo:
                 self.add(Delta(index, [Text(echo)], [], None, None))
@@ -72,11 +75,12 @@ class _TextWriter(CompletionWriter):
         }
 
     def _logprobs(self, delta: Delta) -> Json:
-        logprobs, tokens = delta.logprobs, [logprob.text for logprob in delta.logprobs]
-        *offsets, end = itertools.accumulate(map(len, tokens), initial=self._offsets[delta.choice])
-        self._offsets[delta.choice] = end
+        logprobs, offsets = delta.logprobs, []
+        for logprob in logprobs:  # a token may be only a part of a character
+            offsets.append(self._offsets[delta.choice])
+            self._offsets[delta.choice] += len(self._decoders[delta.choice].decode(logprob.data))
         return {
-            "tokens": tokens,
+            "tokens": [logprob.text for logprob in logprobs],
             "token_logprobs": [logprob.logprob for logprob in logprobs],
             # OpenAI lists the token that was drawn here too, even if it is not among the best.
             "top_logprobs": [{o.text: o.logprob for o in (*one.top, one)} for one in logprobs],
