@@ -151,3 +151,11 @@ def test_other_routes_and_methods(client):
     assert client.get("/v1/chat/completions").status == 405
     assert client.ask({}, "/v1/embeddings").json["error"]["type"] == "invalid_request_error"
     assert client.get("/v1/messages/batches").json["error"]["type"] == "not_found_error"
+
+
+def test_an_empty_line_after_a_body_does_not_spoil_the_connection(client):
+    body = b'{"prompt": "w5", "max_tokens": 1}'
+    connection = client.send(body + b"\r\n", headers={"Content-Length": len(body)})
+    assert connection.getresponse().read()
+    connection.request("GET", "/health")
+    assert read(connection).status == 200

@@ -127,6 +127,16 @@ class _Protocol(H11Protocol):
         if self.conn.their_state not in (h11.DONE, h11.MUST_CLOSE) or data.strip(b"\r\n"):
             super().data_received(data)
 
+    def handle_events(self) -> None:
+        # If that line was not read by itself, h11 would refuse the connection's next request.
+        if self.conn.their_state is h11.IDLE:
+            data, _ = self.conn.trailing_data
+            if data.startswith((b"\r", b"\n")):
+                self.conn = h11.Connection(h11.SERVER)
+                if data := data.lstrip(b"\r\n"):
+                    self.conn.receive_data(data)
+        super().handle_events()
+
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
