@@ -65,6 +65,8 @@ def test_a_name_that_fails_loses_nothing(saved, serve, tmp_path):
     ):
         with pytest.raises(openai.NotFoundError, match="Cannot load"):
             client.complete(PROMPT, **body)
+    with pytest.raises(openai.NotFoundError, match="--served-model-name"):
+        client.complete(PROMPT, model="an-agents-own")
     assert cached(client.complete(PROMPT, model=saved() + "/")) == 39
 
 

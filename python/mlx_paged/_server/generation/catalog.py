@@ -30,9 +30,9 @@ class Catalog:
         self._settings, self._is_sharded = settings, is_sharded
         self._downloads: dict[str, Path] = {}
         self.takes_any_name = "*" in settings.served_model_names
+        self.default: Source | None = None
         self._adapter = _adapter_folder(settings.adapter_path)
         self._draft_model = self._folder(settings.draft_model) if settings.draft_model else None
-        self.default: Source | None = None
         # The ids under which the default model is listed.
         self._ids = [name for name in settings.served_model_names if name != "*"]
         if settings.model is not None:
@@ -96,7 +96,10 @@ class Catalog:
             if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
                 raise FileNotFoundError("it has no config.json, or no model*.safetensors")
         except Exception as error:  # the hub and the file system have many
-            raise model_not_found(f"Cannot load the model {name}: {error}") from None
+            # Agents send their makers' names, and the hub's error does not say what to do.
+            is_bare = self.default and "/" not in name
+            hint = " (--served-model-name can give that name to --model)" if is_bare else ""
+            raise model_not_found(f"Cannot load the model {name}{hint}: {error}") from None
         if not is_local:
             self._downloads[name] = folder
         return folder
