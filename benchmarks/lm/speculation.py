@@ -57,12 +57,13 @@ def compare(
 ) -> Result:
     header(case, "Plain, tokens/s", "N-grams", "Tokens a pass", "Accepted", "Equal replies")
     results = []
-    stats = engines.drafting.stats
     for number in range(rounds + 1):
         bodies = make_bodies()
-        drafted, accepted = stats.drafted_tokens, stats.accepted_tokens
+        before = engines.drafting.stats
         runs = [functools.partial(run_engine, engine, bodies) for engine in engines]
         plain, drafting = take_turns(number, runs)
+        stats = engines.drafting.stats
+        accepted = stats.accepted_tokens - before.accepted_tokens
         # Tokens of one pass arrive together. The first comes from the prompt's pass.
         later = [stream.times[1:] for stream in drafting]
         per_pass = sum(map(len, later)) / sum(len(set(times)) for times in later)
@@ -72,7 +73,7 @@ def compare(
             f"{decode_speed(plain):.1f}",
             f"{decode_speed(drafting):.1f}",
             f"{per_pass:.2f}",
-            f"{stats.accepted_tokens - accepted} of {stats.drafted_tokens - drafted}",
+            f"{accepted} of {stats.drafted_tokens - before.drafted_tokens}",
             f"{equal} of {len(bodies)}",
         )
         results.append(

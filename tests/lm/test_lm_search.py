@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from lm_support import feed, make_model, make_prompt
 
+import mlx_paged as mp
 from mlx_paged import lm
 
 STOPS = set(range(0, 97, 8))
@@ -102,3 +103,11 @@ def test_bad_arguments(install, search):
     for prompt in ([], [[1, 2]]):
         with pytest.raises(ValueError, match="prompt must be"):
             search(model, tokenizer, prompt, 2)
+
+
+@pytest.mark.parametrize("search", [lm.beam_search, lm.generate_samples])
+@pytest.mark.parametrize("length", [10, 100], ids=["the reply", "the prompt"])
+def test_what_does_not_fit_raises(install, search, length):
+    install(model := make_model(), max_bytes=3 * 4096)
+    with pytest.raises(mp.OutOfBlocksError):
+        search(model, make_tokenizer(), make_prompt(length), 2, max_tokens=100)

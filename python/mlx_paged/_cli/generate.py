@@ -47,15 +47,15 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         _generate(arguments)
-    except (ImportError, OutOfBlocksError, ValueError) as error:
-        print(f"mlx-paged generate: {detail_of(error)}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
     except BrokenPipeError:  # as under `| head`. Python would flush into the pipe again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (ImportError, OSError, OutOfBlocksError, ValueError) as error:
+        print(f"mlx-paged generate: {detail_of(error)}", file=sys.stderr)
+        return 1
     return 0
 
 
@@ -141,7 +141,7 @@ class _Meter:
 
     def summary(self) -> str:
         def rate(tokens: int, seconds: float) -> str:
-            return f"{tokens} tokens at {tokens / max(seconds, 1e-9):.1f}/s"
+            return f"{tokens} tokens" + (f" at {tokens / seconds:.1f}/s" if seconds > 0 else "")
 
         prompt = rate(self._prompt_tokens - self.cached_tokens, self.prompt_seconds)
         cached = f", after {self.cached_tokens} cached" if self.cached_tokens else ""

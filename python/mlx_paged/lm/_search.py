@@ -117,8 +117,7 @@ def generate_samples(
                 stop_tokens=[token for token in tokenizer.eos_token_ids if token is not None],
             )
         except PromptTooLongError:
-            # Where the budget is the cause, callers expect the manager's own error.
-            engine.manager.check_append([engine.manager.new_sequence()], len(tokens))
+            _expect_room(engine, len(tokens))
             raise
         while engine.has_work:
             for update in engine.step():
@@ -127,7 +126,15 @@ def generate_samples(
                 progress.report(update.prompt_read)
                 for token, logprob in zip(update.tokens, update.logprobs, strict=True):
                     paths[update.index] = paths[update.index].then(token, logprob)
+                count = len(paths[update.index].tokens)
+                if update.finish_reason == "length" and count < max_tokens:
+                    _expect_room(engine, len(tokens) + count)
     return [path.complete(tokenizer) for path in paths]
+
+
+def _expect_room(engine: Engine, length: int) -> None:
+    """Where the budget stops a sample, callers expect the manager's own error."""
+    engine.manager.check_append([engine.manager.new_sequence()], length)
 
 
 def beam_search(

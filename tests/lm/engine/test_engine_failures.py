@@ -18,6 +18,7 @@ from engine_support import (
 )
 from lm_support import make_model, make_prompt
 
+import mlx_paged as mp
 from mlx_paged import lm
 from mlx_paged.lm._engine import sampling
 
@@ -197,3 +198,46 @@ def test_the_life_of_a_request(make_engine):
     engine.close()
     with pytest.raises(ValueError, match="closed"):
         engine.add(prompt)
+
+
+def test_embeddings_that_failed_to_evaluate_get_no_second_try(make_engine):
+    model = shared_model("llama")
+    with mx.stream(mx.cpu):
+        rows = mx.nan_to_num(mx.linalg.inv(mx.zeros((32, 32))))[:7]
+    options = {"input_embeddings": lambda at: rows[at:], "cache_keys": [-1] * 7}
+    update = run_beside(make_engine(model), model, make_prompt(7), **options)
+    assert update.finish_reason == "error" and "inv" in str(update.error).lower()
+
+
+def test_a_shared_sampler_fails_one_request(make_engine):
+    engine, sampler = make_engine(shared_model("llama")), failing_at(3, lambda x: x.argmax(-1))
+    replies = engine.generate([make_prompt(5), make_prompt(6)], max_tokens=4, sampler=sampler)
+    assert sorted(each.finish_reason for each in replies) == ["error", "length"]
+
+
+def test_after_a_failure_of_the_device_no_cache_is_trusted(make_engine, monkeypatch):
+    model, prompt = shared_model("llama"), make_prompt(20)
+    engine = make_engine(model)
+    reply(engine, make_prompt(40), max_tokens=1)
+    running = engine.add(prompt, max_tokens=8)
+    updates, errors = drain(engine, 3)[running], [RuntimeError("The command buffer failed.")]
+
+    def check(tokens):
+        if tokens.shape[1] > 1 and errors:
+            raise errors.pop()
+
+    record_passes(monkeypatch, model, check)
+    engine.add(make_prompt(9), max_tokens=1)
+    updates += drain(engine, 1)[running]
+    assert engine.manager.used_bytes == 0
+    assert tokens_of(updates + drain(engine)[running]) == greedy(model, prompt, 8)
+
+
+def test_a_budget_that_others_hold(install):
+    model = make_model()
+    handle = install(model, max_bytes=4 * 4096)
+    held = handle.manager.new_sequence()
+    handle.manager.append([held], 64)
+    with lm.Engine(model, None, warm_up=False) as engine:
+        (completion,) = engine.generate([make_prompt(5)])
+    assert isinstance(completion.error, mp.OutOfBlocksError)

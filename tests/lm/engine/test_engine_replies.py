@@ -156,13 +156,23 @@ def test_text_and_stops(folder, make_engine):
 
 
 class Pieces:
-    """A detokenizer whose tokens are their own text."""
+    """A tokenizer whose tokens are their own text. As mlx-lm's, it streams no leading space."""
+
+    def __init__(self):
+        self.detokenizer, self.tokens, self.decode = self, [], "".join
 
     def add_token(self, token):
-        self.last_segment = token
+        self.last_segment = token if self.tokens else token.removeprefix(" ")
+        self.tokens.append(token)
 
     def finalize(self):
         self.last_segment = ""
+
+
+def test_a_reply_keeps_its_leading_space():
+    assert Text(Pieces(), []).add(" Paris") == " Paris"
+    text = Text(Pieces(), [" Paris"])
+    assert (text.add(" Paris"), text.stop) == ("", " Paris")
 
 
 def test_stops_do_not_depend_on_where_tokens_end():
@@ -222,7 +232,8 @@ def test_the_model_is_left_as_it_is(install, make_engine):
     handle = install(model, block_size=4)
     with lm.Engine(model, None) as engine:
         assert engine.manager is handle.manager
-    assert make_engine(model, max_bytes=10**6).manager is not handle.manager
+    other = make_engine(model, max_bytes=10**6).manager
+    assert other is not handle.manager and other.block_size == 4
     assert collections.Counter(map(type, model.make_cache())).popitem()[0].__name__ == "PagedCache"
 
 

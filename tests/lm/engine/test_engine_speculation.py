@@ -9,6 +9,7 @@ from engine_support import KINDS, assert_no_leak, drain, greedy, reply, shared_m
 from lm_support import make_model, make_prompt
 from mlx.utils import tree_map
 
+import mlx_paged as mp
 from mlx_paged.lm._engine import ngrams
 from mlx_paged.lm._engine.depth import Depth
 
@@ -157,3 +158,29 @@ def test_the_depth_follows_the_measured_gain(cost_per_draft, chance, depths):
         compiling = 100 * (chosen[-1] not in chosen[:-1])
         depth.record(1, chosen[-1], 1 + cost_per_draft * chosen[-1] + compiling + step * 1e-5)
     assert set(chosen[50:]) <= depths
+
+
+def test_drafts_do_not_change_what_is_evicted(make_engine, free_drafts):
+    model, options = shared_model("llama"), {"max_tokens": 90, "temperature": 1.0, "seed": 0}
+    plain = make_engine(model, eviction=mp.Eviction(64, queries=8))
+    engine = make_engine(
+        model, eviction=mp.Eviction(64, queries=8), draft_model=noisy_twin("llama")
+    )
+    assert_same(*(each.generate([make_prompt(9)], **options) for each in (engine, plain)))
+    assert engine.stats.accepted_tokens > 0
+
+
+def test_a_callers_code_sees_no_draft(make_engine, free_drafts):
+    engine, lengths = make_engine(shared_model("llama"), draft_model=noisy_twin("llama")), []
+    processors = [lambda tokens, logits: lengths.append(len(tokens)) or logits]
+    engine.generate([make_prompt(9)], max_tokens=8, logits_processors=processors)
+    assert lengths == list(range(9, 17))
+
+
+def test_a_draft_models_prefixes_do_not_pass_for_an_images(make_engine, free_drafts, tmp_path):
+    small, prompt = noisy_twin("llama"), make_prompt(40)
+    options = {"max_tokens": 4, "input_embeddings": mx.random.normal((40, 32))}
+    with make_engine(shared_model("llama"), draft_model=small, cache_dir=tmp_path) as engine:
+        engine.generate([prompt], **options)
+    (completion,) = make_engine(small, cache_dir=tmp_path).generate([prompt], **options)
+    assert completion.cached_tokens == 0

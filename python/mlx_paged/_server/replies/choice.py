@@ -71,7 +71,7 @@ class Choice:
         return Delta(self._index, pieces, self._logprobs(update), reason, update.stop)
 
     def _with_first_space(self, update: lm.Update) -> str:
-        """mlx-lm's detokenizers drop a space that begins a reply."""
+        """SentencePiece's decoding drops a space that begins a text."""
         assert self._form.vocabulary and self._first_bytes is not None
         data = self._first_bytes + b"".join(map(self._form.vocabulary.bytes_of, update.tokens))
         self._first_bytes = None if update.text else data

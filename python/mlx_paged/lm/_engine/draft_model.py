@@ -62,7 +62,7 @@ class DraftModel(Drafter):
         try:
             self._catch_up(sample, context, sample.computed)
             if is_checkpoint and len(context) == sample.computed:
-                self._checkpoints.insert(sample.first_keys(len(context)), context)
+                self._checkpoints.insert(sample.first_tokens(len(context)), context)
         except Exception as error:
             self._give_up([sample], error)
 
@@ -94,15 +94,16 @@ class DraftModel(Drafter):
         follower = self._followers.pop(sample, None)
         if follower and (context := follower.context) is not None:
             try:
-                self._checkpoints.insert(sample.first_keys(len(context)), context)
+                self._checkpoints.insert(sample.first_tokens(len(context)), context)
             except Exception as error:
                 log.warning("The draft model's cache was not kept: %r", error)
             context.free()
 
     def _follower(self, sample: Sample, length: int) -> _Follower:
         if sample not in self._followers:
-            keys = sample.first_keys(len(sample.keys) - 1)
-            self._followers[sample] = _Follower(self._checkpoints.match(keys))
+            # It never sees an image's embeddings, so its prefixes go by tokens and not by keys.
+            tokens = sample.first_tokens(len(sample.tokens) - 1)
+            self._followers[sample] = _Follower(self._checkpoints.match(tokens))
         follower = self._followers[sample]
         if follower.context is not None and self._positions and length > self._positions:
             self._give_up([sample], "it has too few positions")

@@ -1,6 +1,7 @@
 """The engine's public calls."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import weakref
@@ -33,6 +34,7 @@ from .speculation import Drafter, Speculation
 
 Prompt: TypeAlias = str | Sequence[int] | mx.array
 
+_CACHE_DEFAULTS = {"kv_cache_dtype": "auto", "block_size": 16, "eviction": None, "max_bytes": None}
 _DRAFTS_OF_A_MODEL, _DRAFTS_OF_NGRAMS = 3, 8
 
 # MLX keeps freed buffers for reuse, up to nearly all memory. Those of a prompt's chunks have sizes
@@ -43,8 +45,9 @@ _LEAST_SPARE_BUFFERS = 2**30
 class Engine:
     """Generates for many requests at once, within a budget of memory.
 
-    Make it, step it and close it on one thread. ``model`` itself is left as it is. If it is
-    sharded, every rank must make the same calls, and all take the tokens that rank 0 draws.
+    Make it, step it and close it on one thread. ``model`` itself is left as it is, and its
+    weights must not change meanwhile. If it is sharded, every rank must make the same calls, and
+    all take the tokens that rank 0 draws.
 
     Example:
         >>> with lm.Engine(*mlx_lm.load(name), speculate="ngram") as engine:
@@ -52,10 +55,10 @@ class Engine:
 
     Args:
         model, tokenizer: From ``mlx_lm.load``. Without a tokenizer there are only tokens, no text.
-        kv_cache_dtype, block_size, eviction: As in :func:`install`. An installed model keeps its
-            own manager if these and ``max_bytes`` are left at their defaults.
-        max_bytes: The budget of the model's caches. Default: three quarters of the free memory,
-            less a step's activations and a draft model's caches.
+        kv_cache_dtype, block_size, eviction: As in :func:`install`. Those left at their defaults
+            are an installed model's own. If ``max_bytes`` is too, it keeps its manager.
+        max_bytes: The budget of the model's caches. Default: :class:`BlockManager`'s, less a
+            step's activations and a draft model's caches.
         cache_dir: Prefixes are also written there, and outlive the process.
         cache_dir_bytes: The most that those files may hold. Default: as in :class:`PrefixCache`.
         max_prefixes: The most idle prefixes in memory.
@@ -102,9 +105,9 @@ class Engine:
         warm_up = expect_flag(OPERATION, "warm_up", warm_up)
         _check_combination(model, tokenizer, draft_model, speculate, cache_dir, cache_dir_bytes)
 
-        caches = {"kv_cache_dtype": kv_cache_dtype, "block_size": block_size, "eviction": eviction}
-        if (kv_cache_dtype, block_size, eviction, max_bytes) == ("auto", 16, None, None):
-            caches = {}
+        given = kv_cache_dtype, block_size, eviction, max_bytes
+        pairs = zip(_CACHE_DEFAULTS.items(), given, strict=True)
+        caches = {name: value for (name, default), value in pairs if value != default}
         with contextlib.ExitStack() as undo:
             self._models = [own := PagedModel("model", model, caches)]
             undo.callback(own.close)
@@ -149,10 +152,14 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        stats, scheduler = self._loop.stats, self._scheduler
-        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
-        stats.preemptions = scheduler.preemptions
-        return stats
+        """A copy, as of now."""
+        scheduler = self._scheduler
+        return dataclasses.replace(
+            self._loop.stats,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            preemptions=scheduler.preemptions,
+        )
 
     @property
     def has_work(self) -> bool:
@@ -269,12 +276,18 @@ class Engine:
             max_bytes = math.ceil(room.cache_bytes / (1 + share))
             max_chunk = int(_sharding.least(_sharding.group_of(own.runner.model), room.max_chunk))
             self._spare_buffers = max(room.activation_bytes, _LEAST_SPARE_BUFFERS // 4)
+        self._set_budgets(max_bytes, share)
         if warm_up:
             self._warm_up(max_chunk, speculate)
+            self._set_budgets(self.manager.max_bytes, share)
+            mx.clear_cache()
+        return max_chunk
+
+    def _set_budgets(self, max_bytes: int | None, draft_share: float) -> None:
+        own, *drafts = self._models
         own.set_budget(max_bytes)
         for draft in drafts:
-            draft.set_budget(max(math.ceil(self.manager.max_bytes * share), 1) if share else None)
-        return max_chunk
+            draft.set_budget(math.ceil(self.manager.max_bytes * draft_share) or None)
 
     def _warm_up(self, max_chunk: int, speculate: Any) -> None:
         for each in self._models:
@@ -295,8 +308,7 @@ class Engine:
         drafter: Drafter = DraftModel(drafts[0], own.vocabulary, max_chunk) if drafts else Ngrams()
         if most_drafts is None:
             most_drafts = _DRAFTS_OF_A_MODEL if drafts else _DRAFTS_OF_NGRAMS
-        in_batches = own.runner.is_all_paged
-        return Speculation(drafter, most_drafts, in_batches, own.positions)
+        return Speculation(drafter, most_drafts, own)
 
     def _own(self, request: Request) -> Request:
         if not isinstance(request, Request) or request._engine() is not self:

@@ -17,6 +17,7 @@ from .paged_model import PagedModel
 from .requests import PromptTooLongError, Request
 from .sample import Sample
 from .sampling import Rule
+from .text import Text
 
 _LONGEST = 2**31 - 1  # positions are int32
 
@@ -68,7 +69,7 @@ class Intake:
                 final_length,
                 Rule(options, seed, index, spared),
                 frozenset(stop_tokens),
-                None if tokenizer is None else tokenizer.detokenizer,
+                None if tokenizer is None else Text(tokenizer, options.stop),
             )
             for index in range(options.n)
         ]
@@ -108,6 +109,8 @@ class Intake:
         if isinstance(embeddings, mx.array) and (embeddings.ndim != 2 or len(embeddings) != length):
             detail = f"input_embeddings must be [{length}, D], but is {list(embeddings.shape)}."
             raise argument_error(OPERATION, detail)
+        if isinstance(embeddings, mx.array):
+            mx.eval(embeddings)  # a lazy array belongs to its own thread
         if options.cache_keys is not None:
             if len(options.cache_keys) != length:
                 count = len(options.cache_keys)

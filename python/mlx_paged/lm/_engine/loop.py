@@ -267,11 +267,9 @@ class Loop:
             try:
                 drawn = flight.draws.read(flight.rows)
             except Exception as error:
-                # Nothing tells what else the device has left half done.
                 suspects = {s: None for each in (flight, *self._flights) for s in each.first_rows}
                 self._flights = []
-                self._memory.drop_idle()
-                self._blame(suspects, error)
+                self._blame(suspects, error, is_device=True)
                 return
             for sample, row in flight.first_rows.items():
                 if not sample.is_finished:
@@ -324,19 +322,25 @@ class Loop:
             if not sample.is_running:
                 self._close(sample)
             elif left is None:
-                self._end(sample, "length")
+                self._end_for_lack_of_room(sample)
         return left or {}
+
+    def _end_for_lack_of_room(self, sample: Sample) -> None:
+        if len(sample.tokens) > sample.request.prompt_length:
+            self._end(sample, "length")
+        else:  # its prompt would fit the budget, so others hold that
+            self._end(sample, "error", self._memory.refusal(sample))
 
     def _attempt(self, samples: Iterable[Sample], run: Callable[..., None], *args: Any) -> bool:
         try:
             run(*args)
         except Exception as error:  # a model may raise anything
             self._settle()
-            self._blame(samples, error)
+            self._blame(samples, error, is_device=type(error) is RuntimeError)  # as MLX raises
             return False
         return True
 
-    def _blame(self, samples: Iterable[Sample], error: Exception) -> None:
+    def _blame(self, samples: Iterable[Sample], error: Exception, is_device: bool) -> None:
         """Each starts again in passes of its own. If one of those fails too, it is the cause."""
         log.warning("A forward pass failed.\n%s", "".join(traceback.format_exception(error)))
         traceback.clear_frames(error.__traceback__)  # their variables would hold on to arrays
@@ -348,6 +352,10 @@ class Loop:
             else:
                 sample.has_failed_before = True
                 self._restart(sample)
+        if is_device:  # nothing tells what else it has left half done, such as a pool's growth
+            for sample in self._scheduler.running[:]:
+                self._restart(sample)
+            self._memory.drop_idle()
 
     def _restart(self, sample: Sample) -> None:
         self._close(sample)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..._kv.budget import OutOfBlocksError
 from ..._kv.tokens import common_length
 from .checkpoints import Checkpoints
 from .runner import Runner
@@ -75,6 +76,14 @@ class CacheMemory:
     def can_append(self, counts: dict[Sample, int]) -> bool:
         sequences = [job.context.sequence for job in counts]
         return self._manager.can_append(sequences, list(counts.values()))
+
+    def refusal(self, job: Sample) -> OutOfBlocksError | None:
+        """Why it cannot have another token."""
+        try:
+            self._manager.check_append([job.context.sequence])
+        except OutOfBlocksError as error:
+            return error.with_traceback(None)
+        return None
 
     def limit_idle_bytes(self) -> None:
         most, prefixes = self._max_idle_bytes, self._checkpoints.prefixes

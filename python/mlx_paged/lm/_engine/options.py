@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -165,8 +165,6 @@ def _checked(name: str, value: Any, vocabulary: int) -> Any:
             return tuple(_items(name, value, Callable, "functions"))
         case "input_embeddings":
             return _expect(name, value, (mx.array, Callable), "an mx.array or a function")
-        case "sampler":  # rows are grouped by it
-            _expect(name, value, Hashable, "hashable")
     return _expect(name, value, Callable, "a function")
 
 

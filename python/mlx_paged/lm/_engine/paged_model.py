@@ -18,11 +18,14 @@ from .runner import Runner
 # Idle prefixes make an engine's pools grow all the time, and each growth stalls every stream.
 _MIN_GROWTH = 4096
 
+_INHERITED = ("kv_cache_dtype", "block_size", "eviction")
+
 
 class PagedModel:
     """A shallow copy is installed, so the caller's model stays as it is and shares its weights.
 
     A model that is installed already keeps its manager, unless there are `options` for another.
+    That one takes the rest of its options from the first.
     """
 
     checkpoints: Checkpoints
@@ -31,12 +34,16 @@ class PagedModel:
         if not isinstance(model, Module):
             detail = f"{name} must be a model from mlx_lm.load, but is {type(model).__name__}."
             raise argument_error(OPERATION, detail, TypeError)
-        self.is_borrowed = bool(handle_of(model)) and not options
+        installed = handle_of(model)
+        self.is_borrowed = bool(installed) and not options
+        if installed:
+            options = {name: installed._manager_options[name] for name in _INHERITED} | options
         self._model: Any = model if self.is_borrowed else copy.copy(model)
         try:
             self.handle = handle_of(self._model) or install(self._model, **options)
         except (TypeError, ValueError) as error:
             raise argument_error(OPERATION, detail_of(error), type(error)) from None
+        self.options = self.handle._manager_options
         self._prefixes: PrefixCache | None = None
         self.vocabulary: int = self._model(mx.zeros((1, 1), mx.int32)).shape[-1]  # never evaluated
         self.positions = learned_positions(model)

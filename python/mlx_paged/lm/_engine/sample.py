@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -31,7 +30,7 @@ class Sample(Job):
         final_length: int,
         rule: Rule,
         stop_tokens: frozenset[int],
-        detokenizer: Any,
+        text: Text | None,
     ) -> None:
         super().__init__(len(prompt), final_length)
         self.request, self.index, self.rule = request, index, rule
@@ -40,11 +39,14 @@ class Sample(Job):
         self.is_finished = False
         self.has_failed_before = False  # if so it gets passes of its own, so that it fails alone
         self._stop_tokens = stop_tokens
-        self._text = Text(detokenizer, request.options.stop) if detokenizer else None
+        self._text = text
         self._embeddings: mx.array | None = None  # of the prompt's last tokens
 
     def first_keys(self, count: int) -> Tokens:
         return np.frombuffer(self.keys[:count], np.int64)
+
+    def first_tokens(self, count: int) -> Tokens:
+        return np.frombuffer(self.tokens[:count], np.int64)
 
     @property
     def needs_embeddings(self) -> bool:
@@ -69,7 +71,11 @@ class Sample(Job):
                     f"input_embeddings({self.computed}) must give [{rest}, D], but gave {found}."
                 )
                 raise argument_error(OPERATION, detail)
-            self._embeddings = rows
+            # MLX reports a failed evaluation once, and then takes the garbage for a result. So
+            # such a failure gets no second try.
+            had_failed, self.has_failed_before = self.has_failed_before, True
+            mx.eval(rows)
+            self._embeddings, self.has_failed_before = rows, had_failed
         rows = self._embeddings[-rest:][:count]
         if count == rest:
             self._embeddings = None

@@ -49,7 +49,8 @@ class Rule:
         self.options = o = options
         self.constraint = o.constraint() if o.constraint else None
         self.failure: Exception | None = None
-        self.method: Hashable = o.sampler
+        # A sampler takes the rows of one request at a time, so that it fails only that one.
+        self.method: Hashable = o if o.sampler else None
         if o.sampler is None and o.temperature >= _LEAST_TEMPERATURE:
             xtc = o.xtc_probability, o.xtc_threshold, tuple(xtc_spared)
             self.method = _Filters(o.temperature, o.top_p, o.min_p, o.top_k, *xtc)
@@ -57,6 +58,7 @@ class Rule:
         self.changes_logits = bool(sizes or o.logit_bias or o.logits_processors)
         # Whether a draw needs the token before it on the host.
         self.looks_back = bool(sizes or o.logits_processors or self.constraint)
+        self.runs_callers_code = bool(o.sampler or o.logits_processors or self.constraint)
         self.is_plain = not (
             self.changes_logits or self.constraint or self.method or o.top_logprobs
         )
@@ -179,9 +181,9 @@ def _choose_alike(logprobs: mx.array, rows: Sequence[Row], method: Hashable) -> 
         key_words = mx.array(np.array(keys, np.uint64).view(np.uint32).reshape(-1, 2))
         noise = mx.vmap(lambda key: mx.random.gumbel(logprobs.shape[1:], key=key))(key_words)
         return mx.argmax(scores + noise, axis=1)
-    if method is not None:
+    if isinstance(method, Options):
         rule = rows[0].rule
-        tokens: mx.array | None = rule.guarded(_by_sampler, method, logprobs)
+        tokens: mx.array | None = rule.guarded(_by_sampler, method.sampler, logprobs)
         if tokens is not None:
             return tokens
         for row in rows:

@@ -1,9 +1,11 @@
 """Which samples get drafts in a step, and how many."""
 
 import abc
+import sys
 
 from .._handle import TRIM_MARGIN
 from .depth import Depth
+from .paged_model import PagedModel
 from .sample import Sample
 
 # A recurrent state takes back a whole pass, so the next one repeats the accepted tokens. Past so
@@ -29,13 +31,14 @@ class Drafter(abc.ABC):
 
 
 class Speculation:
-    """`in_batches` is False for a model that can take back tokens only when it runs alone."""
-
-    def __init__(
-        self, drafter: Drafter, most_drafts: int, in_batches: bool, positions: int | None
-    ) -> None:
+    def __init__(self, drafter: Drafter, most_drafts: int, model: PagedModel) -> None:
         self.drafter, self.depth = drafter, Depth()
-        self._most_drafts, self._in_batches, self._positions = most_drafts, in_batches, positions
+        self._most_drafts, self._positions = most_drafts, model.positions
+        # Any other model can take back tokens only when it runs alone.
+        self._in_batches = model.runner.is_all_paged
+        # Drafts would move an eviction and get among its queries, and so change the reply.
+        eviction = model.options["eviction"]
+        self._longest = eviction.budget - eviction.queries if eviction else sys.maxsize
 
     def plan(self, samples: list[Sample], running: int) -> dict[Sample, int]:
         """The drafts that are worth asking for, judged by the tokens that have been read back."""
@@ -52,7 +55,7 @@ class Speculation:
 
     def _limit(self, sample: Sample) -> int:
         if (
-            sample.rule.constraint  # it could not take back a rejected draft
+            sample.rule.runs_callers_code  # which could not take back a rejected draft
             or sample.needs_embeddings
             or sample.has_failed_before
             or sample.backlog >= _MOST_BACKLOG
@@ -60,4 +63,5 @@ class Speculation:
             return 0
         own = sample.request.options.num_draft_tokens
         most = self._most_drafts if own is None else own
-        return min(most, TRIM_MARGIN, sample.final_length - sample.wanted - 1)
+        end = min(sample.final_length - 1, self._longest)
+        return max(min(most, TRIM_MARGIN, end - sample.wanted), 0)

@@ -1,7 +1,6 @@
 """What an engine finds out about its model, and compiles for it, before the first request."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -76,11 +75,9 @@ def compile_kernels(model: PagedModel, max_chunk: int) -> None:
     runner = Runner(model.runner.model, model.handle, _Hollow)
     widths = [width for width in _WIDTHS if width <= max_chunk]
     longest = (model.positions or math.inf) - _OWN_TOKENS - widths[-1]
-    with contextlib.suppress(OutOfBlocksError):  # what does not fit now will not run later
-        for length in (length for length in _CONTEXTS if length <= longest):
-            for batch, width in itertools.product(_made_up_batches(runner, length), widths):
-                if len(batch) == 1 or width <= _MOST_BATCHED_WIDTH:
-                    _attend(runner, batch, width)
+    for length in (length for length in _CONTEXTS if length <= longest):
+        with contextlib.suppress(OutOfBlocksError):  # what does not fit now will not run later
+            _attend_in_each_way(runner, length, widths)
 
 
 def rehearsal() -> Iterator[tuple[list[int], dict[str, Any]]]:
@@ -111,6 +108,13 @@ def _zeros(like: mx.array) -> mx.array:
     return mx.zeros(like.shape, like.dtype)
 
 
+def _attend_in_each_way(runner: Runner, length: int, widths: list[int]) -> None:
+    for batch in _made_up_batches(runner, length):
+        for width in widths:
+            if len(batch) == 1 or width <= _MOST_BATCHED_WIDTH:
+                _attend(runner, batch, width)
+
+
 def _attend(runner: Runner, batch: list[Context], width: int) -> None:
     is_ragged = len(batch) > 1 and width > 1 and runner.is_all_paged  # as rows with drafts are
     for counts in [None, [width, 1]] if is_ragged else [None]:
@@ -119,14 +123,16 @@ def _attend(runner: Runner, batch: list[Context], width: int) -> None:
         mx.eval(runner.writes())
 
 
-def _made_up_batches(runner: Runner, length: int) -> list[list[Context]]:
-    """A lone context; two that share nothing; two that share all; and two that share a part."""
-    first = _made_up_context(runner, length)
-    if not runner.can_batch:
-        return [[first]]
-    parted = [first.fork(length), first.fork(length)]
-    runner.forward(parted, mx.zeros((2, _OWN_TOKENS), mx.uint32))
-    return [[first], [first, _made_up_context(runner, length)], [first, first], parted]
+def _made_up_batches(runner: Runner, length: int) -> Iterator[list[Context]]:
+    """A lone context; and two that share all, a part, and nothing. Each takes more room."""
+    yield [first := _made_up_context(runner, length)]
+    if runner.can_batch:
+        yield [first, first]
+        parted = [first.fork(length), first.fork(length)]
+        runner.forward(parted, mx.zeros((2, _OWN_TOKENS), mx.uint32))
+        yield parted
+        parted.clear()
+        yield [first, _made_up_context(runner, length)]
 
 
 def _made_up_context(runner: Runner, length: int) -> Context:

@@ -10,20 +10,29 @@ class Text:
     `stop` is the one that ended the text, if any has.
     """
 
-    def __init__(self, detokenizer: Any, stops: Sequence[str]) -> None:
-        self._detokenizer, self._stops = detokenizer, stops
-        self._held = ""
+    def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
+        self._tokenizer, self._detokenizer, self._stops = tokenizer, tokenizer.detokenizer, stops
+        self._held, self._has_begun = "", False
         self.stop: str | None = None
 
     def add(self, token: int) -> str:
         self._detokenizer.add_token(token)
-        return self._release(self._detokenizer.last_segment)
+        return self._release(self._segment())
 
     def finish(self) -> str:
         if self.stop is not None:
             return ""
         self._detokenizer.finalize()
-        return self._release(self._detokenizer.last_segment) + self._held
+        return self._release(self._segment()) + self._held
+
+    def _segment(self) -> str:
+        """mlx-lm's detokenizers drop a space that begins the text, even where `decode` keeps it."""
+        segment: str = self._detokenizer.last_segment
+        if segment and not self._has_begun:
+            self._has_begun = True
+            if self._tokenizer.decode(self._detokenizer.tokens).startswith(" " + segment):
+                return " " + segment
+        return segment
 
     def _release(self, new: str) -> str:
         if not self._stops:
