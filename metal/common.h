@@ -49,6 +49,7 @@ struct Bits<16> {
 struct Element {
   uint word;
   int byte;
+  int nibble; // 1 for four bits that are their byte's upper half
 };
 
 METAL_FUNC uint bits_of(Element element, uint mask) {

@@ -7,7 +7,6 @@ that text are compared with those from a full cache.
 import argparse
 import platform
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +17,7 @@ import mlx_paged as mp
 from mlx_paged import lm
 
 from ..harness import header, row
-from .quality import LICENCE, divergence
+from .quality import divergence, read_texts
 
 STEP = 8  # tokens; far fewer than lie between two evictions, and quicker than one at a time
 
@@ -49,20 +48,13 @@ def main() -> None:
     args = parser.parse_args()
     prompt, length = args.prompt_tokens, args.prompt_tokens + args.later_tokens
     budget = args.budget or prompt // 4
-    texts = {
-        "Licence": LICENCE.read_text(encoding="utf-8"),
-        "Manual": topics["specialnames"],
-        "Code": Path(argparse.__file__).read_text(encoding="utf-8"),
-    }
-    if args.text:
-        texts = {args.text.name: args.text.read_text(encoding="utf-8-sig")}
 
     model, tokenizer = mlx_lm.load(args.model)
     model.set_dtype(mx.float32)
     print(f"{args.model} in float32, texts of Python {platform.python_version()}")
     print(f"{prompt} tokens of prompt, then {args.later_tokens}, with a budget of {budget}")
     header("Text", "Prompt read", "KL by score", "KL first and recent", "Same top token")
-    for name, text in texts.items():
+    for name, text in read_texts(args.text).items():
         tokens = mx.array(tokenizer.encode(text, verbose=False)[:length])
         if len(tokens) < length:
             parser.error(f"{name} has {len(tokens)} tokens, but {length} are needed")

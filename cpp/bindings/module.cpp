@@ -189,8 +189,9 @@ std::vector<array> bind_step(
       .freqs = in.optional<array>("rope_freqs")};
   read_split_options(in, attention.options);
   attention.options.scalars.cyclic_window = in.optional<int>("cyclic_window");
+  const auto write_lens = has_token_axis ? in.optional<array>("write_lens") : std::nullopt;
   in.finish();
-  return decode_step(in, attention, k, v, rope, has_token_axis);
+  return decode_step(in, attention, k, v, rope, has_token_axis, write_lens);
 }
 
 nb::tuple bind_plan(const char* operation, nb::dict keywords) {

@@ -203,7 +203,7 @@ void attend(
       .has_cu_seqlens = arrays.cu_seqlens_q.has_value(),
       .head =
           {int(arrays.q.itemsize()), params.head_dim, params.value_dim, params.format != kPlain,
-           params.is_latent != 0},
+           params.is_latent != 0, value_format(params.format) == kInt4 ? kInt4Dims : 8},
       .splitting = splitting,
       .longest_context = params.batch.capacity,
       .is_reused = false};

@@ -14,9 +14,11 @@ constexpr float kLeastLinearScale = 0x1p-126f;
 
 // The most bytes, up to a load's, of which the array's offset and all of `strides` are multiples.
 int alignment(const mx::array& array, std::initializer_list<int64_t> strides) {
+  // The strides of four-bit codes count bytes, and those of all else whole items.
+  const int64_t unit = array.dtype() == kInt4Words ? 1 : array.itemsize();
   int64_t bits = kLoadBytes | array.offset();
   for (const int64_t stride : strides) {
-    bits |= stride * int64_t(array.itemsize());
+    bits |= stride * unit;
   }
   return int(bits & -bits);
 }

@@ -9,6 +9,10 @@
 
 namespace mlx_paged::gpu {
 
+// The type of a cache of kInt4, which no other cache has. So its shape tells its head size.
+inline constexpr mx::Dtype kInt4Words = mx::uint32;
+inline constexpr int kDimsPerInt4Word = 8;
+
 template <typename>
 using OptionalArray = std::optional<mx::array>;
 using ArrayOptions = ArrayOptionsOf<OptionalArray>;

@@ -59,7 +59,7 @@ KeyHolder key_holder(
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
     return simple_kernel(
         header, function, threads, constants, arrays.q.dtype(), params.head_dim, steps,
-        params.format);
+        key_format(params.format));
   });
   return {kernel, ceil_div(width, kernel.threads / kSimdSize * steps * kKeysPerStep)};
 }

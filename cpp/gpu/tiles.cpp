@@ -39,7 +39,7 @@ int resident_threadgroups(const Limits& limits, int registers, int simdgroups) {
 int streamed_slices(HeadShape head, int registers, int budget, int most) {
   int slices = 1;
   while (registers > budget * slices && 2 * slices <= most &&
-         (head.key_dims | head.value_dims) % (2 * slices * 8) == 0) {
+         (head.key_dims | head.value_dims) % (2 * slices * head.slice_multiple) == 0) {
     slices *= 2;
   }
   return slices;
@@ -115,7 +115,7 @@ bool fit_staging(const Limits& limits, HeadShape head, Tiles& tiles) {
 std::optional<Tiles> staged_tiles(
     const Limits& limits, HeadShape head, int rows, int most_simdgroups) {
   const int per_tile = row_tile_registers(head);
-  // A threadgroup decodes each 8-bit key once, so more rows make that cheaper for each.
+  // A threadgroup decodes each quantised key once, so more rows make that cheaper for each.
   const int most_rows = limits.tuning.prompt_rows * (head.has_scales ? 2 : 1);
   const int wanted_tiles = int(std::bit_ceil<unsigned>(ceil_div(std::min(rows, most_rows), 8)));
 

@@ -16,6 +16,7 @@ struct HeadShape {
   int value_dims;
   bool has_scales = false;
   bool is_latent = false;
+  int slice_multiple = 8; // of the dims that a simdgroup streams
 };
 
 struct Tiles {

@@ -54,8 +54,9 @@ class PagedAttention final : public Operation {
 } // namespace
 
 void hadamard_rotate_queries(const Call& call, Batch& batch, const Storage& storage) {
-  if (storage.hadamard()) {
-    batch.q = store_tokens({.q = batch.q}, {.hadamard = true}, call.stream())[0];
+  if (storage.key_rotation() != kNoRotation) {
+    batch.q =
+        store_tokens({.q = batch.q}, {.key_rotation = storage.key_rotation()}, call.stream())[0];
   }
 }
 
@@ -71,9 +72,14 @@ Arrays paged_attention(const Call& call, Attention& attention, bool returns_lse)
   }
   const gpu::CallSize size{
       batch, attention.batch.q.shape(2) + settings.value_dim(storage.v.data), batch.num_queries};
-  return apply_in_pieces(settings, std::move(inputs), size, [&](const AttentionSettings& piece) {
-    return std::make_shared<PagedAttention>(call.stream(), piece, returns_lse);
-  });
+  Arrays results =
+      apply_in_pieces(settings, std::move(inputs), size, [&](const AttentionSettings& piece) {
+        return std::make_shared<PagedAttention>(call.stream(), piece, returns_lse);
+      });
+  if (const Rotation rotation = storage.value_rotation(); rotation != kNoRotation) {
+    results[0] = store_tokens({.q = results[0]}, settings_to_undo(rotation), call.stream())[0];
+  }
+  return results;
 }
 
 } // namespace mlx_paged

@@ -27,7 +27,7 @@ struct AttentionSettings {
   AttentionArrays unpack(const Arrays& inputs) const;
 
   int value_dim(const mx::array& v_cache) const {
-    return latent_dims > 0 ? latent_dims : v_cache.shape(3);
+    return latent_dims > 0 ? latent_dims : cache_shape(v_cache).head_dim;
   }
 
   // Each piece but the first fills in the results of the one before, which are its last inputs.

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "gpu/operations.h"
 #include "mlx/ops.h"
 
 namespace mlx_paged {
@@ -91,7 +92,8 @@ CacheShape cache_shape(const mx::array& cache) {
   if (cache.ndim() == 5) {
     return {cache.shape(0), cache.shape(1), cache.shape(3), cache.shape(2) * cache.shape(4)};
   }
-  return {cache.shape(0), cache.shape(1), cache.shape(2), cache.shape(3)};
+  const int dims_per_item = cache.dtype() == gpu::kInt4Words ? gpu::kDimsPerInt4Word : 1;
+  return {cache.shape(0), cache.shape(1), cache.shape(2), cache.shape(3) * dims_per_item};
 }
 
 CacheShape check_key_cache(const Call& call, const mx::array& k_cache) {
@@ -112,7 +114,6 @@ CacheShape check_key_cache(const Call& call, const mx::array& k_cache) {
 
 CacheShape check_value_cache(const Call& call, const mx::array& k_cache, const mx::array& v_cache) {
   call.expect_rank("v_cache", v_cache, 4, "[blocks, Hkv, block_size, Dv]");
-  call.expect_same_type("v_cache", v_cache, "k_cache", k_cache);
   const CacheShape k = cache_shape(k_cache);
   const CacheShape v = cache_shape(v_cache);
   call.expect_agreement(

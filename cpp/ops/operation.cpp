@@ -1,6 +1,7 @@
 #include "ops/operation.h"
 
 #include "environment.h"
+#include "gpu/operations.h"
 #include "mlx/allocator.h"
 #include "mlx/backend/common/utils.h"
 
@@ -115,6 +116,14 @@ RowStrides row_strides(const mx::array& array) {
 }
 
 CacheLayout cache_layout(const mx::array& cache) {
+  if (cache.dtype() == gpu::kInt4Words) { // a pool's, so its rows are contiguous
+    const int bytes = int(cache.itemsize());
+    return {
+        .block_stride = stride(cache, 0) * bytes,
+        .head_stride = stride(cache, 1) * bytes,
+        .dim_stride = 1,
+        .slot_stride = short_stride(cache, 2) * bytes};
+  }
   const bool packed = cache.ndim() == 5;
   return {
       .block_stride = stride(cache, 0),

@@ -75,7 +75,7 @@ Plan plan_attention(
         .has_cu_seqlens = is_ragged,
         .head =
             {int(batch.q.itemsize()), batch.q.shape(2), batch.q.shape(2),
-             batch.k_cache.itemsize() == 1},
+             !mx::issubdtype(batch.k_cache.dtype(), mx::floating)},
         .splitting = splitting_with_override({}),
         .longest_context = max_context_len.value_or(params.capacity),
         .is_reused = true};

@@ -58,16 +58,21 @@ mx::array without_token_axis(const mx::array& rows, bool has_memory) {
   return view;
 }
 
-// Takes attention's inputs, then any rope_freqs, k, and any v. It is one primitive for both
-// kernels, because decoding a small model is bound by what the host spends on each.
+// Takes attention's inputs, then any write_lens, any rope_freqs, k, and any v. It is one primitive
+// for all its kernels, because decoding a small model is bound by what the host spends on each.
 class DecodeStep final : public Operation {
  public:
   DecodeStep(
       mx::Stream stream,
       const AttentionSettings& attention,
       const TokenSettings& tokens,
-      bool has_freqs)
-      : Operation(stream), attention_(attention), tokens_(tokens), has_freqs_(has_freqs) {}
+      bool has_freqs,
+      bool is_partial)
+      : Operation(stream),
+        attention_(attention),
+        tokens_(tokens),
+        has_freqs_(has_freqs),
+        is_partial_(is_partial) {}
 
   const char* name() const override { return "DecodeStep"; }
 
@@ -75,7 +80,13 @@ class DecodeStep final : public Operation {
   Outputs describe_outputs(const Arrays& inputs) const override {
     mx::Shape shape = inputs[0].shape();
     shape.back() = attention_.value_dim(inputs[2]);
+    if (is_partial_) {
+      shape = {shape[0], shape[1], shape.back()};
+    }
     Outputs outputs = {{std::move(shape), inputs[0].dtype()}};
+    if (is_partial_) {
+      outputs.push_back({lse_shape(inputs[0]), mx::float32});
+    }
     if (attention_.returns_caches) {
       attention_.return_caches(inputs, outputs);
     } else {
@@ -86,14 +97,14 @@ class DecodeStep final : public Operation {
   }
 
   gpu::TokenArrays token_arrays(const Arrays& inputs, const AttentionArrays& in) const {
-    const bool changes_q = tokens_.rope.dims > 0 || tokens_.hadamard;
+    const bool changes_q = tokens_.rope.dims > 0 || tokens_.key_rotation != kNoRotation;
     const bool has_values = attention_.latent_dims == 0;
     const auto k = inputs.end() - (has_values ? 2 : 1);
     return {
         .q = changes_q ? std::optional(in.q) : std::nullopt,
         .k = *k,
         .v = has_values ? std::optional(k[1]) : std::nullopt,
-        .places = in.context_lens,
+        .places = is_partial_ ? k[has_freqs_ ? -2 : -1] : in.context_lens,
         .block_tables = in.block_tables,
         .rope_freqs = has_freqs_ ? std::optional(k[-1]) : std::nullopt,
         .k_cache = in.k_cache,
@@ -128,6 +139,15 @@ class DecodeStep final : public Operation {
     }
     const TokenParams params = token_params(stored, tokens_);
 
+    const auto lse = is_partial_ ? std::optional(outputs[1]) : std::nullopt;
+    // An output over rotated values is rotated back in place.
+    gpu::TokenArrays rotated;
+    TokenParams undoing = {};
+    if (tokens_.value_rotation != kNoRotation) {
+      rotated.q = out.ndim() == 4 ? without_token_axis(out, true) : out;
+      undoing = token_params(rotated, settings_to_undo(tokens_.value_rotation));
+    }
+
     std::optional<mx::array> q_out;
     run(
         [&](gpu::Queue& queue) {
@@ -135,24 +155,35 @@ class DecodeStep final : public Operation {
             in.q = q_out.emplace(queue.scratch(in.q.shape(), in.q.dtype()));
           }
           gpu::store_tokens(queue, out.dtype(), params, stored, q_out);
-          attend_on_gpu(queue, in, attention_, out, std::nullopt);
+          attend_on_gpu(queue, in, attention_, out, lse);
+          if (rotated.q) {
+            gpu::store_tokens(queue, out.dtype(), undoing, rotated, rotated.q);
+          }
         },
         [&] {
           if (stored.q) {
             in.q = q_out.emplace(cpu_scratch(in.q.shape(), in.q.dtype()));
           }
-          return [store = std::bind(
-                      cpu::store_tokens, float_type(out), params, cpu_pointers(stored, q_out)),
-                  attend = attention_task(in, attention_, out, std::nullopt), q_out] {
-            store();
-            attend();
-          };
+          return
+              [store = std::bind(
+                   cpu::store_tokens, float_type(out), params, cpu_pointers(stored, q_out)),
+               attend = attention_task(in, attention_, out, lse),
+               undo = std::bind(
+                   cpu::store_tokens, float_type(out), undoing, cpu_pointers(rotated, rotated.q)),
+               is_rotated = rotated.q.has_value(), q_out] {
+                store();
+                attend();
+                if (is_rotated) {
+                  undo();
+                }
+              };
         });
   }
 
   AttentionSettings attention_;
   TokenSettings tokens_;
   bool has_freqs_;
+  bool is_partial_;
 };
 
 } // namespace
@@ -163,7 +194,8 @@ Arrays decode_step(
     const mx::array& k,
     const std::optional<mx::array>& v,
     const RopeOptions& rope,
-    bool has_token_axis) {
+    bool has_token_axis,
+    const std::optional<mx::array>& write_lens) {
   const auto to_check = [&](const char* name, const mx::array& rows) {
     if (!has_token_axis) {
       return rows;
@@ -199,6 +231,12 @@ Arrays decode_step(
   }
   Arrays inputs;
   const AttentionSettings settings = pack_attention(attention, storage, inputs);
+  if (write_lens) {
+    inputs.push_back(call.indices("write_lens", *write_lens, 1, "[S]"));
+    call.expect_agreement(
+        write_lens->shape() == batch.context_lens.shape(), "number of sequences", "write_lens",
+        *write_lens, "context_lens", batch.context_lens);
+  }
   if (rope.freqs) {
     inputs.push_back(mx::astype(*rope.freqs, mx::float32, stream));
   }
@@ -207,7 +245,8 @@ Arrays decode_step(
     inputs.push_back(*v);
   }
   return Operation::apply(
-      std::make_shared<DecodeStep>(stream, settings, tokens, rope.freqs.has_value()),
+      std::make_shared<DecodeStep>(
+          stream, settings, tokens, rope.freqs.has_value(), write_lens.has_value()),
       std::move(inputs));
 }
 

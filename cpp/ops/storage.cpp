@@ -11,6 +11,15 @@ CacheFormat check_format(
     const Call& call, const CacheArguments& caches, const char* rows_name, const mx::array& rows) {
   const std::string_view name = caches.kv_cache_dtype;
   const mx::Dtype type = caches.k_cache.dtype();
+  if (name == "int4" || name == "k8v4") {
+    if (!caches.pooled) {
+      call.fail("kv_cache_dtype is '", name, "', which only a KVPool can store");
+    }
+    return name == "int4" ? kInt4 : kK8V4;
+  }
+  if (caches.v_cache) {
+    call.expect_same_type("v_cache", *caches.v_cache, "k_cache", caches.k_cache);
+  }
   if (name == "auto") {
     if (type == mx::uint8) {
       call.fail("k_cache is uint8, so kv_cache_dtype must be 'uint8' or 'fp8', but is 'auto'");

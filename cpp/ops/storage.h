@@ -22,8 +22,8 @@ struct CacheArguments {
   Scale k_scale;
   Scale v_scale;
   // They are a KVPool's. It has the only handles, so writes need no copy, and every read must
-  // return them anew: a later write then depends on the read. Its 8-bit caches have a scale per
-  // token and head, and its int8 keys get the Hadamard rotation unless they are values too.
+  // return them anew: a later write then depends on the read. Its quantised caches have a scale
+  // per token and head, and it alone can have four bits.
   bool pooled = false;
 };
 
@@ -42,7 +42,16 @@ struct Storage {
 
   bool is_latent() const { return latent_dims > 0; }
 
-  bool hadamard() const { return pooled && format == kInt8 && !is_latent(); }
+  // Queries get it too. A latent cache's keys get none, since they are its values as well.
+  Rotation key_rotation() const {
+    const bool is_rotated_int8 = pooled && key_format(format) == kInt8 && !is_latent();
+    return format == kInt4 ? kSignedHadamard : (is_rotated_int8 ? kHadamard : kNoRotation);
+  }
+
+  // Attention's output has it too, until it is undone.
+  Rotation value_rotation() const {
+    return value_format(format) == kInt4 ? kSignedHadamard : kNoRotation;
+  }
 };
 
 void check_scale_shape(

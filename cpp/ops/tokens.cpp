@@ -12,13 +12,18 @@ RowSet row_set(
     const std::optional<mx::array>& rows,
     const std::optional<mx::array>& cache,
     const std::optional<mx::array>& scales,
-    float scale) {
+    float scale,
+    Rotation rotation) {
   if (!rows) {
     return {};
   }
   return {
-      row_strides(*rows), cache ? cache_layout(*cache) : CacheLayout{}, scale_layout(scales, scale),
-      rows->shape(1), rows->shape(2)};
+      row_strides(*rows),
+      cache ? cache_layout(*cache) : CacheLayout{},
+      scale_layout(scales, scale),
+      rows->shape(1),
+      rows->shape(2),
+      rotation};
 }
 
 // Its inputs end with the caches, and then any scales.
@@ -54,6 +59,9 @@ class StoreTokens final : public Operation {
   void check_replay(const Arrays& inputs) override {
     check_replayed_tokens(Call("reshape_and_cache", stream()), unpack(inputs), settings_);
   }
+
+  // Each row of q is read whole before any of it is written.
+  bool works_in_place() const override { return true; }
 
   void evaluate(const Arrays& inputs, Arrays& outputs) override {
     const TokenArrays in = unpack(inputs);
@@ -204,9 +212,9 @@ TokenParams token_params(const TokenArrays& in, const TokenSettings& settings) {
   RopeParams rope = settings.rope;
   rope.freqs_stride = short_stride(in.rope_freqs, 0);
   return {
-      .q = row_set(in.q, std::nullopt, std::nullopt, 1),
-      .k = row_set(in.k, in.k_cache, in.k_scales, settings.k_scale),
-      .v = row_set(in.v, in.v_cache, in.v_scales, settings.v_scale),
+      .q = row_set(in.q, std::nullopt, std::nullopt, 1, settings.key_rotation),
+      .k = row_set(in.k, in.k_cache, in.k_scales, settings.k_scale, settings.key_rotation),
+      .v = row_set(in.v, in.v_cache, in.v_scales, settings.v_scale, settings.value_rotation),
       .rope = rope,
       .table_row_stride = in.block_tables ? stride(*in.block_tables, 0) : 0,
       .table_stride = short_stride(in.block_tables, 1),
@@ -219,7 +227,7 @@ TokenParams token_params(const TokenArrays& in, const TokenSettings& settings) {
       .format = settings.format,
       .is_step = settings.is_step,
       .finds_scales = settings.finds_scales,
-      .hadamard = settings.hadamard};
+      .unrotates = settings.unrotates};
 }
 
 cpu::TokenArrays cpu_pointers(const TokenArrays& in, const std::optional<mx::array>& q_out) {
@@ -243,7 +251,8 @@ TokenSettings settings_for(const Storage& storage) {
       .k_scale = storage.k.scale,
       .v_scale = storage.v.scale,
       .finds_scales = storage.pooled && storage.format != kPlain,
-      .hadamard = storage.hadamard()};
+      .key_rotation = storage.key_rotation(),
+      .value_rotation = storage.value_rotation()};
 }
 
 Arrays store_tokens(const TokenArrays& arrays, const TokenSettings& settings, mx::Stream stream) {

@@ -14,7 +14,9 @@ struct TokenSettings {
   float v_scale = 1;
   bool is_step = false;
   bool finds_scales = false;
-  bool hadamard = false;
+  Rotation key_rotation = kNoRotation; // of q and k
+  Rotation value_rotation = kNoRotation;
+  bool unrotates = false; // as in TokenParams
   int cyclic_window = 0;
   RopeParams rope = {};
 };
@@ -40,6 +42,11 @@ TokenParams token_params(const gpu::TokenArrays& in, const TokenSettings& settin
 cpu::TokenArrays cpu_pointers(const gpu::TokenArrays& in, const std::optional<mx::array>& q_out);
 
 TokenSettings settings_for(const Storage& storage);
+
+// For attention's output over values that have this rotation. It is passed as q.
+inline TokenSettings settings_to_undo(Rotation rotation) {
+  return {.key_rotation = rotation, .unrotates = true};
+}
 
 // Stores in place, by slot mapping, those of k and v that are present. Returns q as attention must
 // take it, then the caches, then the scales if it finds them: each only if present.

@@ -50,7 +50,8 @@ struct HeldKeys {
     for (int step = 0; step < STEPS; ++step) {
       Keys tiles;
       tiles.first_dim = 0;
-      tiles.seek(params, caches, addressing, kv_head, first_key + step * kKeysPerStep, lane);
+      tiles.template seek<0>(
+          params, caches, addressing, kv_head, first_key + step * kKeysPerStep, lane);
       UNROLL
       for (int first = 0; first < kTiles; first += Keys::kChunkTiles) {
         keep_keys(tiles.load(params, first, lane), step, first, lane);
@@ -137,7 +138,7 @@ struct HeldKeys {
   }
 
  private:
-  // Every 8-bit code is exact in each of the three types.
+  // Every code is exact in each of the three types.
   METAL_FUNC void keep_keys(
       typename Keys::template Chunk<KeyFormat> chunk, int step, int first, Lane lane) thread {
     UNROLL

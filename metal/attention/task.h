@@ -32,7 +32,9 @@ template <
     int LATENT>
 struct Sizes {
   typedef T Query;
-  typedef Format<T, FORMAT> CacheFormat;
+  // They may differ only in how they decode.
+  typedef Format<T, key_format(FORMAT)> KeyFormat;
+  typedef Format<T, value_format(FORMAT)> ValueFormat;
 
   STATIC_CONST int kHeadSize = HEAD_SIZE;
   STATIC_CONST int kValueSize = VALUE_SIZE;

@@ -14,6 +14,8 @@
   instantiate_format(T, 1)                                                                      \
   instantiate_format(T, 2)                                                                      \
   instantiate_format(T, 3)                                                                      \
+  instantiate_format(T, 4)                                                                      \
+  instantiate_format(T, 5)                                                                      \
   instantiate_kernel("write_int8_cache_kv_" #T "_nt256", write_int8_cache_kv, T, 256)
 
 instantiate_type(float)

@@ -36,15 +36,17 @@
   instantiate_attention(T, head, 32, __VA_ARGS__)
 
 // The formats of CacheFormat. They meet a block size only in the addressing, so one stands for all.
-#define instantiate_8_bit(T, head, threads, row_tiles, ...)                                     \
+#define instantiate_coded(T, head, threads, row_tiles, ...)                                     \
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 1, __VA_ARGS__)                     \
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 2, __VA_ARGS__)                     \
-  instantiate_attention(T, head, 16, threads, 0, row_tiles, 3, __VA_ARGS__)
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 3, __VA_ARGS__)                     \
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 4, __VA_ARGS__)                     \
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 5, __VA_ARGS__)
 
 #define instantiate_streamed(T, head, slices, fma_rows)                                         \
   instantiate_blocks(T, head, 128, 0, 1, 0, slices, 0, 0, fma_rows)                             \
   instantiate_blocks(T, head, 128, 512, 1, 0, slices, 0, 0, fma_rows)                           \
-  instantiate_8_bit(T, head, 128, 1, slices, 0, 0, fma_rows)
+  instantiate_coded(T, head, 128, 1, slices, 0, 0, fma_rows)
 
 // `slices` is that of matrices and of one row in plain FMA. Two rows are a choice of the tuning.
 #define instantiate_decode(T, head, slices, slices_of_two_rows)                                 \
@@ -57,8 +59,8 @@
 #define instantiate_staged(T, head, threads, slices, keys, buffers)                             \
   instantiate_blocks(T, head, threads, 0, 2, 0, slices, keys, buffers, 0)
 
-#define instantiate_staged_8_bit(T, head, threads, slices, keys, buffers)                       \
-  instantiate_8_bit(T, head, threads, 2, slices, keys, buffers, 0)
+#define instantiate_staged_coded(T, head, threads, slices, keys, buffers)                       \
+  instantiate_coded(T, head, threads, 2, slices, keys, buffers, 0)
 
 // The sizes are those that cpp/gpu/tiles.cpp works out.
 #define instantiate_16_bit(T)                                                                   \
@@ -82,10 +84,10 @@
   instantiate_staged(T, 192, 256, 4, 16, 2)                                                     \
   instantiate_staged(T, 256, 256, 4, 16, 2)                                                     \
   instantiate_staged(T, 512, 256, 8, 16, 1)                                                     \
-  instantiate_staged_8_bit(T, 64, 128, 1, 16, 4)                                                \
-  instantiate_staged_8_bit(T, 128, 256, 2, 16, 4)                                               \
-  instantiate_staged_8_bit(T, 256, 256, 4, 16, 2)                                               \
-  instantiate_staged_8_bit(T, 512, 256, 8, 16, 1)                                               \
+  instantiate_staged_coded(T, 64, 128, 1, 16, 4)                                                \
+  instantiate_staged_coded(T, 128, 256, 2, 16, 4)                                               \
+  instantiate_staged_coded(T, 256, 256, 4, 16, 2)                                               \
+  instantiate_staged_coded(T, 512, 256, 8, 16, 1)                                               \
   instantiate_latent(T, 0)                                                                      \
   instantiate_latent(T, 1)                                                                      \
   instantiate_kernel("merge_attention_states_" #T "_nt128", merge_attention_states, T, 128)
@@ -110,7 +112,7 @@ instantiate_staged(float, 112, 256, 4, 16, 2)
 instantiate_staged(float, 128, 256, 4, 16, 2)
 instantiate_staged(float, 192, 256, 4, 16, 1)
 instantiate_staged(float, 256, 256, 8, 16, 1)
-instantiate_staged_8_bit(float, 128, 256, 4, 16, 2)
+instantiate_staged_coded(float, 128, 256, 4, 16, 2)
 instantiate_kernel("merge_attention_states_float_nt128", merge_attention_states, float, 128)
 
 instantiate_kernel("pack_mask_nt128", pack_mask, 128)

@@ -14,7 +14,8 @@
   instantiate_scores(T, head, steps, 0)                                                         \
   instantiate_scores(T, head, steps, 1)                                                         \
   instantiate_scores(T, head, steps, 2)                                                         \
-  instantiate_scores(T, head, steps, 3)
+  instantiate_scores(T, head, steps, 3)                                                         \
+  instantiate_scores(T, head, steps, 4)
 
 #define instantiate_index(T, format)                                                            \
   instantiate_kernel(                                                                           \

@@ -6,34 +6,76 @@
 #include "simd/lanes.h"
 
 // A head is loaded in chunks of a few dim tiles, which bounds the registers that loads hold. A
-// chunk stays as it was stored until a product needs it: decoded, 8 bits would take twice as many.
+// chunk stays as it was stored until a product needs it: decoded, codes would take many more.
 
 template <typename Operand>
 METAL_FUNC vec<Operand, 2> zero_pair() {
   return vec<Operand, 2>(Operand(0.0f), Operand(0.0f));
 }
 
-template <int BLOCK_SIZE>
-METAL_FUNC Slot locate_in_step(
-    const constant AttentionParams& params,
-    thread Addressing<BLOCK_SIZE>& addressing,
-    int step,
-    int quad,
-    int offset) {
-  return BLOCK_SIZE % kKeysPerStep == 0
-             ? addressing.template locate<kKeysPerStep>(params, step, quad * kKeysPerQuad + offset)
-             : addressing.template locate<kKeysPerQuad>(params, step + quad * kKeysPerQuad, offset);
-}
+// Where one of a step's keys lies. POOL_DIMS is 0, or the dims of a row in a pool of integers.
+//
+// Such a pool's strides are known, and it may be read outside `keys`: any code is finite, and a
+// hidden key's scales go unused. So where a block holds the step, a lane's rows lie at the same
+// distances in each. With four bits, the general way would take a quarter of the loop.
+template <int BLOCK_SIZE, int POOL_DIMS>
+struct StepRow {
+  STATIC_CONST bool kIsInOneBlock = BLOCK_SIZE % kKeysPerStep == 0;
+
+  static METAL_FUNC bool is_direct() {
+    return POOL_DIMS > 0 && BLOCK_SIZE > 0 && kIsInOneBlock && key_span == 0 && !use_beams &&
+           !use_cyclic_window;
+  }
+
+  Slot slot;
+  int distance; // from there to the key, in slots
+
+  // Of key `own + distance` in a quad. Only the first term may vary with the lane.
+  static METAL_FUNC StepRow locate(
+      const constant AttentionParams& params,
+      thread Addressing<BLOCK_SIZE>& addressing,
+      int step,
+      int quad,
+      int own,
+      int distance) {
+    const int first = quad * kKeysPerQuad;
+    if (is_direct()) {
+      const int block = addressing.template locate<kKeysPerStep>(params, step, 0).block;
+      return StepRow{Slot{block, (step & (BLOCK_SIZE - kKeysPerStep)) + first + own}, distance};
+    }
+    const int key = own + distance;
+    return StepRow{
+        kIsInOneBlock ? addressing.template locate<kKeysPerStep>(params, step, first + key)
+                      : addressing.template locate<kKeysPerQuad>(params, step + first, key),
+        0};
+  }
+
+  // In a cache or its scales, whose rows have `row_size` elements if it is a pool's.
+  template <typename Layout>
+  METAL_FUNC int64_t offset(
+      const constant AttentionParams& params,
+      const constant Layout& layout,
+      int head,
+      int row_size) const thread {
+    if (!is_direct()) {
+      return row_offset(layout, slot, head);
+    }
+    const int64_t rows_before =
+        int64_t(uint(slot.block)) * int64_t(uint(params.batch.num_kv_heads * BLOCK_SIZE));
+    return (rows_before + int64_t(uint(head * BLOCK_SIZE + slot.index))) * row_size +
+           distance * row_size;
+  }
+};
 
 // K: a row is a key, and a column a dim.
 template <typename KeyFormat, int DIMS>
 struct KeyTiles {
   typedef typename KeyFormat::Stored Stored;
-  typedef DimVectors<Stored, DIMS, kTileSize / 2> Vectors;
+  typedef DimVectors<KeyFormat, DIMS, kTileSize / 2> Vectors;
   STATIC_CONST int kTiles = DIMS / kTileSize;
   STATIC_CONST int kPairedTiles = (kTiles + 1) / 2 * 2; // products take dim tiles in pairs
 
-  STATIC_CONST int kChunkTiles = 8;
+  STATIC_CONST int kChunkTiles = Vectors::kLength > 16 ? 16 : 8; // no less than a load
 
   int first_dim; // of the simdgroup's slice of the head
   // By key tile. A lane's scores are for the same keys, so it also holds their values' scales.
@@ -41,17 +83,18 @@ struct KeyTiles {
   float key_scales[2];
   float value_scales[2];
 
-  // Which of its elements a lane takes for a tile. Bytes 0 and 2 of a word pair up at no cost.
+  // Which of its elements a lane takes for a tile. Those half a word apart pair up at no cost.
   static METAL_FUNC int element(int dim_tile, int half_index) {
-    const bool skips = sizeof(Stored) == 1 && Vectors::kLength >= 4;
-    return skips ? dim_tile / 2 * 4 + dim_tile % 2 + 2 * half_index : 2 * dim_tile + half_index;
+    constexpr int kPerHalf = sizeof(Stored) == 1 ? 2 * KeyFormat::kPacking : 1;
+    constexpr int kApart = Vectors::kLength >= 2 * kPerHalf ? kPerHalf : 1;
+    return (dim_tile / kApart * 2 + half_index) * kApart + dim_tile % kApart;
   }
 
   static METAL_FUNC int dim(int dim_tile, int column) {
     return Vectors::dim(element(dim_tile, column % 2), column / 2);
   }
 
-  template <int BLOCK_SIZE>
+  template <int POOL_DIMS, int BLOCK_SIZE>
   METAL_FUNC void seek(
       const constant AttentionParams& params,
       Caches caches,
@@ -59,25 +102,27 @@ struct KeyTiles {
       int kv_head,
       int step,
       Lane lane) thread {
+    typedef StepRow<BLOCK_SIZE, POOL_DIMS> Row;
+    is_loaded = false;
     UNROLL
     for (int key_tile = 0; key_tile < 2; ++key_tile) {
-      const int offset = key_in_step(key_tile, lane.row % 2);
-      const Slot slot = locate_in_step(params, addressing, step, lane.row / 2, offset);
-      rows[key_tile] =
-          reinterpret_cast<const device Stored*>(caches.keys) + row_offset(params.k, slot, kv_head);
+      const Row row = Row::locate(
+          params, addressing, step, lane.row / 2, lane.row % 2, key_in_step(key_tile, 0));
+      rows[key_tile] = reinterpret_cast<const device Stored*>(caches.keys) +
+                       row.offset(params, params.k, kv_head, POOL_DIMS / KeyFormat::kPacking);
       key_scales[key_tile] = use_key_scales
-                                 ? caches.key_scales[row_offset(params.k_scale, slot, kv_head)]
+                                 ? caches.key_scales[row.offset(params, params.k_scale, kv_head, 1)]
                                  : params.k_scale.value;
-      value_scales[key_tile] = use_value_scales
-                                   ? caches.value_scales[row_offset(params.v_scale, slot, kv_head)]
-                                   : params.v_scale.value;
+      value_scales[key_tile] =
+          use_value_scales ? caches.value_scales[row.offset(params, params.v_scale, kv_head, 1)]
+                           : params.v_scale.value;
     }
   }
 
   // Some dim tiles of two rows.
   template <typename RowFormat>
   struct Chunk {
-    RawVector<typename RowFormat::Stored, 2 * kChunkTiles> rows[2];
+    RawVector<RowFormat, 2 * kChunkTiles> rows[2];
     int first_tile;
 
     // Zero past the head's end.
@@ -88,8 +133,20 @@ struct KeyTiles {
     }
   };
 
+  // Where all the tiles are one chunk, that can be loaded ahead of its use.
+  Chunk<KeyFormat> loaded;
+  bool is_loaded;
+
+  METAL_FUNC void load_ahead(const constant AttentionParams& params, Lane lane) thread {
+    loaded = load(params, 0, lane);
+    is_loaded = true;
+  }
+
   METAL_FUNC Chunk<KeyFormat> load(
       const constant AttentionParams& params, int first_tile, Lane lane) const thread {
+    if (is_loaded) {
+      return loaded;
+    }
     return load_rows<KeyFormat>(
         rows[0], rows[1], key_dims(params), key_load_bytes, first_dim, first_tile, lane);
   }
@@ -155,10 +212,11 @@ struct KeyTiles {
 template <typename Format, int DIMS>
 struct ValueTiles {
   typedef typename Format::Stored Stored;
-  typedef DimVectors<Stored, DIMS, kTileSize> Vectors;
+  typedef DimVectors<Format, DIMS, kTileSize> Vectors;
   STATIC_CONST int kTiles = DIMS / kTileSize;
 
-  STATIC_CONST int kChunkTiles = sizeof(Stored) == 1 ? 16 : 8; // no less than a load
+  STATIC_CONST int kChunkTiles =
+      Vectors::kLength > 16 ? 32 : (sizeof(Stored) == 1 ? 16 : 8); // no less than a load
 
   int first_dim; // of the simdgroup's slice of the head
   const device Stored* rows[kKeysPerQuad];
@@ -168,7 +226,7 @@ struct ValueTiles {
     return use_value_quads ? dim_tile * kTileSize + row : Vectors::dim(dim_tile, row);
   }
 
-  template <int BLOCK_SIZE>
+  template <int POOL_DIMS, int BLOCK_SIZE>
   METAL_FUNC void seek(
       const constant AttentionParams& params,
       Caches caches,
@@ -176,11 +234,12 @@ struct ValueTiles {
       int kv_head,
       int step,
       Lane lane) thread {
+    typedef StepRow<BLOCK_SIZE, POOL_DIMS> Row;
     UNROLL
     for (int i = 0; i < kKeysPerQuad; ++i) {
-      const Slot slot = locate_in_step(params, addressing, step, lane.pair, i);
+      const Row row = Row::locate(params, addressing, step, lane.pair, 0, i);
       rows[i] = reinterpret_cast<const device Stored*>(caches.values) +
-                row_offset(params.v, slot, kv_head);
+                row.offset(params, params.v, kv_head, POOL_DIMS / Format::kPacking);
     }
     const int first = step + lane.pair * kKeysPerQuad;
     whole_quad = first >= addressing.keys.begin && first + kKeysPerQuad <= addressing.keys.end;
@@ -188,7 +247,7 @@ struct ValueTiles {
 
   // Some dim tiles of a lane's four keys, in the order of memory.
   struct Chunk {
-    RawVector<Stored, kKeysPerQuad * kChunkTiles> elements;
+    RawVector<Format, kKeysPerQuad * kChunkTiles> elements;
     int first_tile;
 
     METAL_FUNC Element element(int tile, int key) const thread {

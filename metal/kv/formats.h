@@ -7,18 +7,22 @@
 #include "shared/params.h"
 #include "simd/tile.h"
 
-// N neighbouring elements of a cache.
-template <typename Stored, int N>
+// N neighbouring dims of a cache.
+template <typename Format, int N>
 struct RawVector {
+  typedef typename Format::Stored Stored;
   STATIC_CONST int kSize = sizeof(Stored);
-  STATIC_CONST int kBytes = N * kSize;
+  STATIC_CONST int kBytes = N / Format::kPacking * kSize;
   STATIC_CONST int kWords = (kBytes + 3) / 4;
 
   uint words[kWords];
 
-  METAL_FUNC Element at(int i) const thread { return Element{words[i * kSize / 4], i * kSize % 4}; }
+  METAL_FUNC Element at(int i) const thread {
+    const int byte = i / Format::kPacking * kSize;
+    return Element{words[byte / 4], byte % 4, i % Format::kPacking};
+  }
 
-  // Fills the elements from `first` on, in order, with one aligned load of `bytes`.
+  // Fills the stored elements from `first` on, in order, with one aligned load of `bytes`.
   METAL_FUNC void load(int first, const device Stored* source, int bytes) thread {
     const int word = first * kSize / 4;
     if (kBytes >= 16 && bytes == 16) {
@@ -59,6 +63,42 @@ METAL_FUNC half2 decode_integers(Element first, Element second, bool is_signed) 
   return as_type<half2>(bits) - half2(half(1152.0f), half(1152.0f));
 }
 
+// Under the exponent of 512, a half's bits from 1 on count in ones. So this is each code less 7.5.
+METAL_FUNC half2 levels_at_bit_1(uint codes) {
+  return as_type<half2>(masked_or(codes, 0x001e001eu, 0x60006000u)) -
+         half2(half(519.5f), half(519.5f));
+}
+
+// The same under the exponent of 32.
+METAL_FUNC half2 levels_at_bit_5(uint codes) {
+  return as_type<half2>(masked_or(codes, 0x01e001e0u, 0x50005000u)) -
+         half2(half(39.5f), half(39.5f));
+}
+
+METAL_FUNC Element nibble_at_bit_1(Element code) {
+  return Element{code.nibble == 0 ? code.word << 1 : code.word >> 3, code.byte, 0};
+}
+
+// Any two codes, from bit 1 of each half.
+METAL_FUNC uint nibbles_at_bit_1(Element first, Element second) {
+  return spread_bytes(nibble_at_bit_1(first), nibble_at_bit_1(second));
+}
+
+// Codes at the same place in their 16 bits take least work: four such pairs share all but a mask
+// and a subtraction.
+METAL_FUNC half2 decode_nibbles(Element first, Element second) {
+  if (first.byte % 2 != second.byte % 2 || first.nibble != second.nibble) {
+    return levels_at_bit_1(nibbles_at_bit_1(first, second));
+  }
+  // The first way leaves nothing to do if the two are in one word.
+  const uint both = first.byte < second.byte ? (first.word & 0xffffu) | (second.word & 0xffff0000u)
+                                             : pair_of_halves(
+                                                   Element{first.word, first.byte & 2, 0},
+                                                   Element{second.word, second.byte & 2, 0});
+  const uint codes = first.byte % 2 == 0 ? both << 1 : both >> 7;
+  return first.nibble == 0 ? levels_at_bit_1(codes) : levels_at_bit_5(codes);
+}
+
 template <typename T>
 struct IsHalf {
   STATIC_CONST bool kValue = false;
@@ -75,7 +115,7 @@ struct Pair {
     return as_type<vec<T, 2>>(pair_of_halves(first, second));
   }
 
-  // What meets 8-bit caches in a product. They all fit a half, and convert to it fastest.
+  // What meets quantised caches in a product. They all fit a half, and convert to it fastest.
   typedef half Partner;
   static METAL_FUNC half2 as_partner(half2 pair) { return pair; }
 
@@ -139,35 +179,39 @@ METAL_FUNC uint make_finite(thread uint& word) {
   return signs;
 }
 
-template <typename Format, typename Stored, int N>
-METAL_FUNC uint make_finite(thread RawVector<Stored, N>& vector) {
+template <typename Format, int N>
+METAL_FUNC uint make_finite(thread RawVector<Format, N>& vector) {
   uint found = 0;
   UNROLL
-  for (int i = 0; i < RawVector<Stored, N>::kWords; ++i) {
+  for (int i = 0; i < RawVector<Format, N>::kWords; ++i) {
     found |= make_finite<Format>(vector.words[i]);
   }
   return found;
 }
 
-// A CacheFormat under queries of type T. Products take `Operand`s, and know nothing of scales.
+// One cache's format, under queries of type T. Products take `Operand`s, and know nothing of
+// scales.
 template <typename T, int FORMAT>
 struct Format {
   typedef uchar Stored;
   typedef typename Pair<T>::Partner Operand;
+  STATIC_CONST int kPacking = packing_of(FORMAT);
   STATIC_CONST bool kHasScales = true;
   STATIC_CONST uint kNonFiniteBits = FORMAT == kFp8 ? 0x7f7f7f7fu : 0u;
 
   static METAL_FUNC vec<Operand, 2> decode(Element first, Element second) {
     return Pair<T>::as_partner(
-        FORMAT == kFp8 ? decode_fp8(first, second)
-                       : decode_integers(first, second, FORMAT == kInt8));
+        FORMAT == kInt4  ? decode_nibbles(first, second)
+        : FORMAT == kFp8 ? decode_fp8(first, second)
+                         : decode_integers(first, second, FORMAT == kInt8));
   }
 
-  // Every 8-bit code is exact in each of the three types.
+  // Every code is exact in each of the three types.
   static METAL_FUNC vec<T, 2> decode_as_query_type(Element first, Element second) {
 #ifdef HAS_BFLOAT_CONVERSION
     if (FORMAT != kFp8 && sizeof(T) == 2 && !IsHalf<T>::kValue) {
-      return decode_integers_as<T>(first, second, FORMAT == kInt8);
+      return FORMAT == kInt4 ? levels_at_bit_1_as<T>(nibbles_at_bit_1(first, second))
+                             : decode_integers_as<T>(first, second, FORMAT == kInt8);
     }
 #endif
     return Pair<T>::from_codes(decode(first, second));
@@ -182,6 +226,7 @@ template <typename T>
 struct Format<T, kPlain> {
   typedef typename Bits<sizeof(T)>::type Stored;
   typedef T Operand;
+  STATIC_CONST int kPacking = 1;
   STATIC_CONST bool kHasScales = false;
   STATIC_CONST uint kNonFiniteBits = NonFinite<T>::kBits;
 

@@ -34,24 +34,43 @@ METAL_FUNC const device Stored* dims_at(
   return (widest == 16 && N * sizeof(Stored) >= 16 ? as_base(own) : own) + layout.offset(dim);
 }
 
-// Puts the N dims from there on into `target`, from its element `place` on.
-template <int N, typename Stored, int SIZE>
+// The stored element that holds a dim.
+template <typename Format>
+METAL_FUNC int element_of(int dim) {
+  return int(uint(dim) / uint(Format::kPacking));
+}
+
+// Puts the N dims from there on into `target`, from its dim `place` on.
+template <int N, typename Format, int SIZE>
 METAL_FUNC void load_dims(
-    thread RawVector<Stored, SIZE>& target,
+    thread RawVector<Format, SIZE>& target,
     int place,
-    const device Stored* row,
+    const device typename Format::Stored* row,
     DimLayout layout,
     int widest,
     int lane_dim,
     int dim) {
-  constexpr int kSize = sizeof(Stored);
-  const int bytes = min(widest, N * kSize);
+  constexpr int kSize = sizeof(typename Format::Stored);
+  constexpr int kCount = N / Format::kPacking;
+  const int bytes = min(widest, kCount * kSize);
   UNROLL
-  for (int i = 0; i < N; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     if ((i * kSize & (bytes - 1)) == 0) {
-      target.load(place + i, dims_at<N>(row, layout, widest, lane_dim, dim + i), bytes);
+      target.load(
+          element_of<Format>(place) + i,
+          dims_at<kCount>(
+              row, layout, widest, element_of<Format>(lane_dim), element_of<Format>(dim) + i),
+          bytes);
     }
   }
+}
+
+// One dim of a row, before its scale.
+template <typename Format>
+METAL_FUNC float decode_dim(const device typename Format::Stored* row, DimLayout layout, int dim) {
+  const uint stored = uint(row[layout.offset(element_of<Format>(dim))]);
+  const Element element = Element{stored >> ((dim & (Format::kPacking - 1)) * 4), 0, 0};
+  return float(Format::decode(element, element).x);
 }
 
 // One element of V if it, or its scale, is an infinity or a NaN, and else 0.
@@ -61,9 +80,8 @@ METAL_FUNC float non_finite_value(
   const device typename Format::Stored* row =
       reinterpret_cast<const device typename Format::Stored*>(caches.values) +
       row_offset(params.v, slot, kv_head);
-  const Element element = Element{uint(row[value_dims(params).offset(dim)]), 0};
   const float scale =
       use_value_scales ? caches.value_scales[row_offset(params.v_scale, slot, kv_head)] : 1.0f;
-  const float value = float(Format::decode(element, element).x);
+  const float value = decode_dim<Format>(row, value_dims(params), dim);
   return is_finite(value) && is_finite(scale) ? 0.0f : value * scale;
 }

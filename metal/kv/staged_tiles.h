@@ -1,7 +1,7 @@
 // Copies one step of keys or values into threadgroup memory, as numbers of the queries' type.
 //
 // A row is cut into pieces, and each piece has one thread. That copies the stored bytes to the
-// start of the piece's place, and once they have arrived decodes them there. So an 8-bit cache
+// start of the piece's place, and once they have arrived decodes them there. So a quantised cache
 // needs no second buffer, and decoding needs no barrier of its own.
 
 #pragma once
@@ -39,11 +39,14 @@ struct StagedTile {
   STATIC_CONST int kSliceDims = staged_slice_dims(DIMS, SLICES);
   STATIC_CONST bool kIsPadded = kSliceDims * SLICES > DIMS;
 
+  // Four bits take the pieces of eight. With twice the dims, their stores would meet in banks.
   STATIC_CONST int kPieceDims = DIMS * sizeof(Stored) % 16 == 0 ? 16 / sizeof(Stored) : 8;
   STATIC_CONST int kPieces = DIMS / kPieceDims;
   STATIC_CONST int kVectorsPerPiece = kPieceDims * sizeof(T) / 16;
 
-  typedef RawVector<Stored, kPieceDims> Piece;
+  typedef RawVector<Format, kPieceDims> Piece;
+  typedef typename Bits<16 / Format::kPacking>::type Load; // of a whole piece, where it can be
+  STATIC_CONST int kLoadBytes = sizeof(Load);
 
   threadgroup uint4* memory;
 
@@ -58,7 +61,7 @@ struct StagedTile {
   // `widest` is as in dims_at.
   METAL_FUNC void start_row(
       const device Stored* row, DimLayout layout, int widest, Place place, int pass) const thread {
-    const bool is_one_load = widest == 16 && Piece::kBytes == 16;
+    const bool is_one_load = widest >= kLoadBytes && Piece::kBytes == kLoadBytes;
     const int lane_dim = place.first_piece() * kPieceDims;
     // Or a compiler keeps a 64-bit sum of the cache's address and the lane's dims in registers.
     row = as_base(row);
@@ -67,9 +70,12 @@ struct StagedTile {
     for (int i = 0; i < kPieces; i += Place::kThreadsPerKey) {
       if (has_piece(place, i)) {
         if (is_one_load) {
-          const device Stored* source =
-              dims_at<kPieceDims>(row, layout, widest, lane_dim, i * kPieceDims);
-          start_copy(targets + i * kVectorsPerPiece, reinterpret_cast<const device uint4*>(source));
+          const device Stored* source = dims_at<kPieceDims / Format::kPacking>(
+              row, layout, widest, element_of<Format>(lane_dim),
+              element_of<Format>(i * kPieceDims));
+          start_copy(
+              reinterpret_cast<threadgroup Load*>(targets + i * kVectorsPerPiece),
+              reinterpret_cast<const device Load*>(source));
         } else {
           Piece loaded = {};
           load_dims<kPieceDims>(loaded, 0, row, layout, widest, lane_dim, i * kPieceDims);
@@ -88,8 +94,8 @@ struct StagedTile {
         NO_UNROLL
         for (int i = 0; i + place.first_piece() < kPieces; i += Place::kThreadsPerKey) {
           threadgroup uint4* target = first_of(place, pass) + i * kVectorsPerPiece;
-          Piece stored = as_piece(*target);
-          found |= make_finite<Format>(stored);
+          Piece stored = as_piece(*reinterpret_cast<threadgroup Load*>(target));
+          found |= make_finite(stored);
           *target = as_vector(stored);
         }
       }
@@ -130,6 +136,10 @@ struct StagedTile {
         piece.words[3 % Piece::kWords]};
   }
 
+  static METAL_FUNC Piece as_piece(uint2 vector) {
+    return as_piece(uint4{vector.x, vector.y, 0u, 0u});
+  }
+
   static METAL_FUNC Piece as_piece(uint4 vector) {
     const uint words[4] = {vector.x, vector.y, vector.z, vector.w};
     Piece piece;
@@ -142,7 +152,7 @@ struct StagedTile {
 
   static METAL_FUNC void decode(threadgroup uint4* target) {
     constexpr int kPairs = 8 / sizeof(T);
-    const Piece stored = as_piece(*target);
+    const Piece stored = as_piece(*reinterpret_cast<threadgroup Load*>(target));
     UNROLL
     for (int i = 0; i < kVectorsPerPiece; ++i) {
       vec<T, 2> pairs[kPairs];

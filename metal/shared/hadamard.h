@@ -1,11 +1,13 @@
-// A Hadamard rotation, which spreads a row's outliers over all its dims, so that int8 loses less.
-// Applied to both q and k, it changes no score. Shared by the GPU and the CPU kernels.
+// A Hadamard rotation, which spreads a row's outliers over all its dims, so that integer codes lose
+// less. Applied to both q and k, it changes no score. Applied to v, it rotates the output. Shared
+// by the GPU and the CPU kernels. Stored caches depend on it, so it must never change.
 //
 // A `Team` works on one row: it has `lane`, `lanes`, and `sync()`, which orders the lanes'
 // accesses.
 
 #pragma once
 
+#include "shared/params.h"
 #include "shared/portable.h"
 
 template <typename Row, typename Team>
@@ -37,5 +39,31 @@ inline void hadamard_rotate(Row row, int dims, bool inverse, Team team) {
     }
     team.sync();
     hadamard(row + (inverse ? 0 : dims - size), size, team);
+  }
+}
+
+// The signs are fixed, but look random.
+template <typename Row, typename Team>
+inline void flip_signs(Row row, int dims, Team team) {
+  for (int i = team.lane; i < dims; i += team.lanes) {
+    const uint32_t mixed = uint32_t(i + 1) * 2654435761u;
+    const uint32_t sign = (mixed ^ (mixed >> 15)) * 2246822519u & 0x80000000u;
+    row[i] = as_type<float>(as_type<uint32_t>(float(row[i])) ^ sign);
+  }
+  team.sync();
+}
+
+// Without random signs, a row whose dims share an offset would gather in one dim. With them any
+// row comes out about normally distributed, which is what the grid of kInt4 is made for.
+template <typename Row, typename Team>
+inline void apply_rotation(int rotation, Row row, int dims, bool inverse, Team team) {
+  if (rotation == kSignedHadamard && !inverse) {
+    flip_signs(row, dims, team);
+  }
+  if (rotation != kNoRotation) {
+    hadamard_rotate(row, dims, inverse, team);
+  }
+  if (rotation == kSignedHadamard && inverse) {
+    flip_signs(row, dims, team);
   }
 }

@@ -7,12 +7,37 @@
 #include <cstdint>
 #endif
 
-// How a cache stores a number. The 8-bit formats are multiplied by a scale.
+// How a cache stores a number. All but plain ones are multiplied by a scale.
 enum CacheFormat {
   kPlain = 0, // the type of q
   kInt8 = 1,
   kUint8 = 2, // offset by 128
   kFp8 = 3,   // e4m3
+  kInt4 = 4,  // offset by 7.5. Two dims share a byte, with the even one in its low half
+  kK8V4 = 5,  // a pair of caches: keys in kInt8, and values in kInt4
+};
+
+constexpr int key_format(int format) {
+  return format == kK8V4 ? int(kInt8) : format;
+}
+
+constexpr int value_format(int format) {
+  return format == kK8V4 ? int(kInt4) : format;
+}
+
+// How many dims share a stored element. That element is what a cache's strides count.
+constexpr int packing_of(int format) {
+  return format == kInt4 ? 2 : 1;
+}
+
+// A head of kInt4, and each slice of one, is a multiple of this: a byte for each of eight lanes.
+enum { kInt4Dims = 16 };
+
+// What a row goes through before it is stored (hadamard.h).
+enum Rotation {
+  kNoRotation = 0,
+  kHadamard = 1,
+  kSignedHadamard = 2,
 };
 
 enum { kSimdSize = 32 };
@@ -37,7 +62,7 @@ struct CacheLayout {
   int pack;        // 0 when the dims are one axis
 };
 
-// An 8-bit cache's scales: an array broadcast to [blocks, heads, slots], or else `value`.
+// A quantised cache's scales: an array broadcast to [blocks, heads, slots], or else `value`.
 struct ScaleLayout {
   int64_t block_stride;
   int64_t head_stride;
@@ -240,6 +265,8 @@ struct RowSet {
   ScaleLayout scales;
   int num_heads; // 0: absent
   int head_dim;
+  int rotation; // a Rotation
+  int padding;
 };
 
 // At position p, pair i rotates by p * rate * ratio^i revolutions, or by p * rate / freqs[i].
@@ -274,7 +301,7 @@ struct TokenParams {
   int format;        // a CacheFormat
   int is_step;
   int finds_scales; // stores a scale per token and head, where otherwise it reads one
-  int hadamard;     // q and k get the rotation of hadamard.h
+  int unrotates;    // q is the output of attention over rotated values, and is rotated back
   int padding;
 };
 

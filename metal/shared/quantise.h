@@ -1,4 +1,4 @@
-// From numbers to the bytes of an 8-bit cache. Shared by the GPU and the CPU kernels.
+// From numbers to the bytes of a quantised cache. Shared by the GPU and the CPU kernels.
 
 #pragma once
 
@@ -53,6 +53,36 @@ inline uint32_t encode_byte(int format, float x) {
 inline float row_scale(int format, uint32_t largest) {
   const float scale = as_type<float>(largest) / (format == kFp8 ? 448.0f : 127.0f);
   return scale == 0.0f ? 1.0f : scale;
+}
+
+// The steps below give a row of kInt4. They take its numbers over their largest magnitude, so that
+// no square overflows or vanishes. A row of zeros gets the scale 0, and one that is not finite NaN.
+
+inline float int4_unit(uint32_t largest) {
+  return largest < 0x00800000u ? 1.0f : as_type<float>(largest);
+}
+
+// Of all evenly spaced grids of 16 levels, the one with this step is closest to a normal
+// distribution. Returns 1 over the step.
+inline float int4_steps_per_unit(float root_mean_square) {
+  return root_mean_square > 0.0f ? 1.0f / (0.3352f * root_mean_square) : 0.0f;
+}
+
+// For a number in steps. NaN gives any code.
+inline uint32_t round_to_int4(float x) {
+  const uint32_t bits = magnitude_bits(x);
+  const int size = int(as_type<float>(bits < magnitude_bits(7.0f) ? bits : magnitude_bits(7.0f)));
+  return uint32_t(x < 0.0f ? 7 - size : 8 + size);
+}
+
+inline float int4_level(uint32_t code) {
+  return float(int(code)) - 7.5f;
+}
+
+// It gives the decoded row the length of the original. `shrinkage` is the length of the numbers
+// over that of their levels.
+inline float int4_scale(uint32_t largest, float shrinkage) {
+  return largest < 0x7f800000u ? int4_unit(largest) * shrinkage : as_type<float>(0x7fc00000u);
 }
 
 // Paddle's factor for a head whose largest magnitude has these bits.

@@ -92,10 +92,10 @@ METAL_FUNC int key_in_step(int key_tile, int index) {
 }
 
 // Deals a head's dims to LANES lanes in vectors, each of which is one load of up to 16 bytes.
-template <typename Stored, int DIMS, int LANES>
+template <typename Format, int DIMS, int LANES>
 struct DimVectors {
   STATIC_CONST int kPerLane = DIMS / LANES;
-  STATIC_CONST int kWidest = 16 / sizeof(Stored);
+  STATIC_CONST int kWidest = 16 * Format::kPacking / sizeof(typename Format::Stored);
   STATIC_CONST int kLength = kPerLane % kWidest == 0 ? kWidest : kPerLane & -kPerLane;
 
   static METAL_FUNC int dim(int element, int lane) {

@@ -29,6 +29,15 @@ METAL_FUNC uint pair_of_bytes(Element first, Element second, uint flip, uint upp
          ((flip | (upper << 8)) * 0x10001u);
 }
 
+// The elements are bytes 0 and 2 of the result, whose others may be anything.
+METAL_FUNC uint spread_bytes(Element first, Element second) {
+  return pair_of_halves(first, second);
+}
+
+METAL_FUNC uint masked_or(uint word, uint mask, uint others) {
+  return (word & mask) | others;
+}
+
 template <typename T>
 METAL_FUNC vec<T, 2> rounded(float2 pair) {
   return vec<T, 2>(T(pair.x), T(pair.y));
@@ -39,8 +48,8 @@ METAL_FUNC int copy_order(int lane_index) {
   return lane_index;
 }
 
-// Copies sixteen or four bytes into threadgroup memory. Other GPUs do it in the background, so the
-// thread must close a group of copies and wait for it before it uses them.
+// Copies sixteen, eight or four bytes into threadgroup memory. Other GPUs do it in the background,
+// so the thread must close a group of copies and wait for it before it uses them.
 template <typename Word>
 METAL_FUNC void start_copy(threadgroup Word* target, const device Word* source) {
   *target = *source;

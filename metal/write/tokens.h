@@ -3,8 +3,7 @@
 
 #pragma once
 
-#include "kv/addressing.h"
-#include "kv/formats.h"
+#include "kv/rows.h"
 #include "shared/hadamard.h"
 #include "shared/quantise.h"
 #include "write/rope.h"
@@ -28,13 +27,20 @@ struct TokenRow {
     return role == kQuery ? params.q : (role == kKey ? params.k : params.v);
   }
 
+  METAL_FUNC int format(int of_both) const thread {
+    return role == kKey ? key_format(of_both) : value_format(of_both);
+  }
+
   METAL_FUNC int64_t in_rows(const constant RowSet& set, int dim) const thread {
     return token * set.rows.token + head * set.rows.head + dim * set.rows.dim;
   }
 
-  METAL_FUNC int64_t in_cache(const constant RowSet& set, Slot slot, int dim) const thread {
-    const DimLayout dims = {set.cache.pack, set.cache.pack_stride, set.cache.dim_stride};
-    return row_offset(set.cache, slot, head) + dims.offset(dim);
+  static METAL_FUNC DimLayout dims(const constant RowSet& set) {
+    return DimLayout{set.cache.pack, set.cache.pack_stride, set.cache.dim_stride};
+  }
+
+  METAL_FUNC int64_t in_cache(const constant RowSet& set, Slot slot, int element) const thread {
+    return row_offset(set.cache, slot, head) + dims(set).offset(element);
   }
 
   // `scales` is null where one value serves.
@@ -55,6 +61,35 @@ METAL_FUNC TokenRow token_row(const constant TokenParams& params, uint3 position
                                        : TokenRow{kValue, token, key_head - params.k.num_heads};
 }
 
+METAL_FUNC uint largest_magnitude(const threadgroup float* row, int dims, int lane) {
+  uint largest = 0;
+  for (int dim = lane; dim < dims; dim += kSimdSize) {
+    largest = max(largest, magnitude_bits(row[dim]));
+  }
+  return simd_max(largest);
+}
+
+// Returns the row's scale.
+METAL_FUNC float store_nibbles(
+    const threadgroup float* row, int dims, device uchar* bytes, int lane) {
+  const uint largest = largest_magnitude(row, dims, lane);
+  const float unit = int4_unit(largest);
+  float squares = 0.0f;
+  for (int dim = lane; dim < dims; dim += kSimdSize) {
+    squares += row[dim] / unit * (row[dim] / unit);
+  }
+  squares = simd_sum(squares);
+  const float steps = int4_steps_per_unit(sqrt(squares / float(dims)));
+  float level_squares = 0.0f;
+  for (int i = lane; i < dims / 2; i += kSimdSize) {
+    const uint low = round_to_int4(row[2 * i] / unit * steps);
+    const uint high = round_to_int4(row[2 * i + 1] / unit * steps);
+    level_squares += int4_level(low) * int4_level(low) + int4_level(high) * int4_level(high);
+    bytes[i] = uchar(low | (high << 4));
+  }
+  return int4_scale(largest, sqrt(squares / simd_sum(level_squares)));
+}
+
 template <int FORMAT>
 METAL_FUNC void store_bytes(
     const constant TokenParams& params,
@@ -67,11 +102,7 @@ METAL_FUNC void store_bytes(
   const constant RowSet& set = at.set(params);
   float scale;
   if (params.finds_scales != 0) {
-    uint largest = 0;
-    for (int dim = lane; dim < set.head_dim; dim += kSimdSize) {
-      largest = max(largest, magnitude_bits(row[dim]));
-    }
-    scale = row_scale(FORMAT, simd_max(largest));
+    scale = row_scale(FORMAT, largest_magnitude(row, set.head_dim, lane));
     if (lane == 0) {
       scales[row_offset(set.scales, slot, at.head)] = scale;
     }
@@ -142,9 +173,7 @@ template <typename T, int FORMAT, int NUM_THREADS>
     rotate_row<T>(params.rope, use_rope_freqs ? rope_freqs : nullptr, max(place, 1) - 1, row, lane);
     team.sync();
   }
-  if (at.role != kValue && params.hadamard != 0) {
-    hadamard_rotate(row, set.head_dim, false, team);
-  }
+  apply_rotation(set.rotation, row, set.head_dim, params.unrotates != 0, team);
 
   if (use_queries && at.role == kQuery) {
     device T* target = q_out + (int64_t(at.token) * set.num_heads + at.head) * set.head_dim;
@@ -155,8 +184,13 @@ template <typename T, int FORMAT, int NUM_THREADS>
     for (int dim = lane; dim < set.head_dim; dim += kSimdSize) {
       reinterpret_cast<device T*>(cache)[at.in_cache(set, slot, dim)] = T(row[dim]);
     }
+  } else if (at.format(FORMAT) == kInt4) {
+    const float scale = store_nibbles(row, set.head_dim, cache + at.in_cache(set, slot, 0), lane);
+    if (lane == 0) {
+      scales[row_offset(set.scales, slot, at.head)] = scale;
+    }
   } else {
-    store_bytes<FORMAT>(params, at, slot, row, cache, scales, lane);
+    store_bytes<key_format(FORMAT)>(params, at, slot, row, cache, scales, lane);
   }
 }
 
@@ -203,14 +237,18 @@ template <typename T, int FORMAT, int NUM_THREADS>
       set, slot,
       at.role == kKey ? (use_key_scales ? k_scales : nullptr)
                       : (use_value_scales ? v_scales : nullptr));
+  // Plain caches have returned above, but this must compile for them too.
+  constexpr int kFormat = FORMAT == kPlain ? int(kInt8) : FORMAT;
+  const device uchar* stored = cache + at.in_cache(set, slot, 0);
   for (int dim = lane; dim < set.head_dim; dim += kSimdSize) {
-    const Element byte = Element{cache[at.in_cache(set, slot, dim)], 0};
-    row[dim] = Format<float, FORMAT>::decode(byte, byte).x * scale;
+    const float code =
+        at.role == kKey
+            ? decode_dim<Format<float, key_format(kFormat)>>(stored, TokenRow::dims(set), dim)
+            : decode_dim<Format<float, value_format(kFormat)>>(stored, TokenRow::dims(set), dim);
+    row[dim] = code * scale;
   }
   team.sync();
-  if (at.role == kKey && params.hadamard != 0) {
-    hadamard_rotate(row, set.head_dim, true, team);
-  }
+  apply_rotation(set.rotation, row, set.head_dim, true, team);
   for (int dim = lane; dim < set.head_dim; dim += kSimdSize) {
     target[at.in_rows(set, dim)] = T(row[dim]);
   }

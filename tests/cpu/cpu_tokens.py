@@ -84,9 +84,9 @@ class Store:
             block_size=BLOCK_SIZE,
             format=FORMATS.index(self.cache_format),
             finds_scales=self.finds_scales,
-            hadamard=self.hadamard,
             **fields,
         )
+        params.q.rotation = params.k.rotation = self.hadamard
         params.table_row_stride, params.table_stride = strides(tables, 2)
         for row_set, array in zip((params.q, params.k, params.v), rows, strict=True):
             if array is not None:

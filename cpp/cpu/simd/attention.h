@@ -67,8 +67,8 @@ class BatchAttention {
                  : HeadStates{partial_states(kv_heads.begin, item.first_state), plan_.num_states};
     TileAttention attention(type_, params_, arrays_, item.tile, kv_heads, workspace);
     with_format(type_, [&]<class Plain>(Plain) {
-      with_cache_format<Plain>(
-          params_.format, [&]<class Format>(Format) { attention.run<Format>(item.keys, states); });
+      with_cache_formats<Plain>(
+          params_.format, [&]<class K, class V>(K, V) { attention.run<K, V>(item.keys, states); });
     });
     for (int kv_head = kv_heads.begin; is_whole && kv_head < kv_heads.end; ++kv_head) {
       finish(item.tile, kv_head, states.of(kv_head - kv_heads.begin));

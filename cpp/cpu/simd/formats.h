@@ -27,7 +27,7 @@ struct BFloat16 {
   }
 };
 
-// The 8-bit formats. A byte stands for decode(byte) * kUnit * its scale.
+// The quantised formats. A code stands for decode(code) * kUnit * its scale.
 
 struct Int8 {
   using Stored = uint8_t;
@@ -66,6 +66,29 @@ struct Fp8 {
   }
 };
 
+struct Int4 {
+  using Stored = uint8_t;
+  static constexpr float kUnit = 1;
+  static Floats decode(const Stored* source) { return decode(source, kEachLane); }
+
+ private:
+  // Each lane gets the word that holds its code.
+  template <int... Lane>
+  static Floats decode(const Stored* source, std::integer_sequence<int, Lane...>) {
+    uint32_t words[(kLanes + 7) / 8] = {};
+    std::memcpy(words, source, kLanes / 2);
+    const Bits codes = Bits{words[Lane / 8]...} >> Bits{Lane % 8 * 4 ...} & 15;
+    return to_floats(Ints(codes)) - 7.5f;
+  }
+};
+
+template <class Format>
+constexpr int kPacking = std::is_same_v<Format, Int4> ? packing_of(kInt4) : 1;
+
+// The stored elements of one vector.
+template <class Format>
+constexpr int kVectorElements = kLanes / kPacking<Format>;
+
 template <class Format>
 constexpr bool kIsScaled = sizeof(typename Format::Stored) == 1;
 
@@ -73,7 +96,7 @@ template <class Format>
 constexpr bool kIsInteger = kIsScaled<Format> && !std::is_same_v<Format, Fp8>;
 
 template <class Format>
-constexpr int kVectorBytes = kLanes * sizeof(typename Format::Stored);
+constexpr int kVectorBytes = kVectorElements<Format> * sizeof(typename Format::Stored);
 
 template <class Visit>
 void with_format(FloatType type, Visit visit) {
@@ -87,7 +110,7 @@ void with_format(FloatType type, Visit visit) {
   }
 }
 
-// `format` is a CacheFormat, and Plain the format of q.
+// `format` is the CacheFormat of one cache, and Plain the format of q.
 template <class Plain, class Visit>
 void with_cache_format(int format, Visit visit) {
   switch (format) {
@@ -97,9 +120,20 @@ void with_cache_format(int format, Visit visit) {
       return visit(Uint8{});
     case kFp8:
       return visit(Fp8{});
+    case kInt4:
+      return visit(Int4{});
     default:
       return visit(Plain{});
   }
+}
+
+// Calls visit(the format of the keys, that of the values).
+template <class Plain, class Visit>
+void with_cache_formats(int format, Visit visit) {
+  if (format == kK8V4) {
+    return visit(Int8{}, Int4{});
+  }
+  with_cache_format<Plain>(format, [&](auto both) { visit(both, both); });
 }
 
 // Room for one head in float32, in whole vectors.
@@ -107,7 +141,7 @@ using Row = float[kMaxHeadSize];
 static_assert(kMaxHeadSize % kLanes == 0);
 
 // Reads source[i * stride] for i < count, times `factor`. The last vector is filled up, with zeros
-// if the format is a float.
+// if the format is a float. Int4 comes only in whole vectors, and without a stride.
 template <class Format>
 void decode_row(
     const typename Format::Stored* source, int64_t stride, int count, float factor, float* row) {
@@ -116,7 +150,7 @@ void decode_row(
   }
   int i = 0;
   for (; stride == 1 && i + kLanes <= count; i += kLanes) {
-    store(row + i, Format::decode(source + i) * factor);
+    store(row + i, Format::decode(source + i / kPacking<Format>) * factor);
   }
   for (; i < count; i += kLanes) {
     typename Format::Stored gathered[kLanes] = {};

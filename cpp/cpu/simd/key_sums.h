@@ -50,7 +50,7 @@ class KeySums {
   template <Term term>
   void add(Range keys, float* sums) const {
     with_format(type_, [&]<class Plain>(Plain) {
-      with_cache_format<Plain>(params_.format, [&]<class Format>(Format) {
+      with_cache_format<Plain>(key_format(params_.format), [&]<class Format>(Format) {
         score_all<Format>(keys, &KeySums::add_panel<term>, sums);
       });
     });

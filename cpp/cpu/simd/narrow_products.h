@@ -22,7 +22,7 @@ INLINE inline void decode_line(
     uint64_t first,
     typename Operands::Vector (&target)[Count]) {
   constexpr int kChunk = kChunkElements<Stored>;
-  constexpr int kElements = Operands::kPerLane * kLanes; // of one operand
+  constexpr int kElements = Operands::kPerLane * kVectorElements<Format>; // of one operand
   constexpr int kAtOnce =
       InOrder == Order::columns ? 1 : std::min(Count, Operands::template kDecodedAtOnce<Format>);
   UNROLL
@@ -96,11 +96,13 @@ template <int Width, Order InOrder, class Operands, class Format>
 template <int Width, class Operands, class Format>
 void score_narrow(
     const float* queries, const Tile<Format>& keys, int count, Lookahead& ahead, float* scores) {
-  if (keys.order == Order::chunks) {
-    dot_lines<Width, Order::chunks, Operands>(queries, keys, count, keys.vectors, ahead, scores);
-  } else {
-    dot_lines<Width, Order::rows, Operands>(queries, keys, count, keys.vectors, ahead, scores);
+  if constexpr (kHasAnyOrder<Format>) {
+    if (keys.order == Order::chunks) {
+      return dot_lines<Width, Order::chunks, Operands>(
+          queries, keys, count, keys.vectors, ahead, scores);
+    }
   }
+  dot_lines<Width, Order::rows, Operands>(queries, keys, count, keys.vectors, ahead, scores);
 }
 
 // The counts of keys and of vectors must both be multiples of Operands::kPerLane.
@@ -119,7 +121,7 @@ template <int Width, class Operands, class Format>
   Lookahead ahead = shared_ahead;
   for_each_block<kMostVectors, kKeys>(0, vectors, [&](auto size, int64_t first) INLINE {
     constexpr int kVectors = size;
-    const auto* origin = values.origin + first * kLanes;
+    const auto* origin = values.origin + first * kVectorElements<Format>;
     Floats sums[Width][kVectors] = {};
     const float* factors = weights;
     for (int64_t key = 0; key < count; key += kKeys, factors += Width) {
@@ -174,9 +176,12 @@ void add_values_narrow(
     bool is_paired,
     Lookahead& ahead,
     float* outputs) {
-  if (values.order == Order::columns) {
-    add_value_columns<Width>(weights, rescale, values, ahead, outputs);
-  } else if (is_paired && count % 2 == 0) {
+  if constexpr (kHasAnyOrder<Format>) {
+    if (values.order == Order::columns) {
+      return add_value_columns<Width>(weights, rescale, values, ahead, outputs);
+    }
+  }
+  if (is_paired && count % 2 == 0) {
     add_value_rows<Width, PairsFor<Width, Format>>(weights, rescale, values, count, ahead, outputs);
   } else {
     add_value_rows<Width, Singles>(weights, rescale, values, count, ahead, outputs);

@@ -29,7 +29,7 @@ struct Singles {
     } else {
       UNROLL
       for (int i = 0; i < Count; ++i) {
-        target[i] = Format::decode(source + i * kLanes);
+        target[i] = Format::decode(source + i * kVectorElements<Format>);
       }
     }
   }
@@ -69,7 +69,7 @@ namespace mlx_paged::cpu::ISA {
 template <int Width, class Format>
 using PairsFor = std::conditional_t<
     (Width == kWide || Width == kBlockRows) &&
-        (kIsScaled<Format> || std::is_same_v<Format, BFloat16>),
+        (kIsScaled<Format> || std::is_same_v<Format, BFloat16>) && kPacking<Format> == 1,
     Pairs,
     Singles>;
 

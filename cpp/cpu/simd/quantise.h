@@ -1,4 +1,4 @@
-// Rows of floats to the bytes of an 8-bit cache. The rows hold whole vectors.
+// Rows of floats to the bytes of a quantised cache. The rows hold whole vectors.
 
 #pragma once
 
@@ -42,6 +42,29 @@ void quantise_row(int format, float* row, int count, Scaled scaled, uint8_t* byt
   (format == kFp8     ? encode_bytes<kFp8>
    : format == kUint8 ? encode_bytes<kUint8>
                       : encode_bytes<kInt8>)(row, count, bytes);
+}
+
+// Writes a row of kInt4, and returns its scale. The row is spoiled.
+inline float quantise_to_int4(float* row, int count, uint8_t* bytes) {
+  const uint32_t largest = largest_magnitude(row, count);
+  const float unit = int4_unit(largest);
+  Floats squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats numbers = load(row + i) / unit;
+    store(row + i, numbers);
+    squares += numbers * numbers;
+  }
+  const float sum = sum_neighbours(squares, kLanes)[0];
+  const float steps = int4_steps_per_unit(std::sqrt(sum / count));
+  for (int i = 0; i < count / 2; ++i) {
+    bytes[i] = round_to_int4(row[2 * i] * steps) | round_to_int4(row[2 * i + 1] * steps) << 4;
+  }
+  Floats level_squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats levels = Int4::decode(bytes + i / 2);
+    level_squares += levels * levels;
+  }
+  return int4_scale(largest, std::sqrt(sum / sum_neighbours(level_squares, kLanes)[0]));
 }
 
 } // namespace mlx_paged::cpu::ISA

@@ -41,11 +41,12 @@ class TileAttention {
         scores_(type, params, arrays, tile, kv_heads, workspace),
         output_stride_(vectors_for(params.value_dim) * kLanes) {}
 
-  template <class Format>
+  // K and V are the formats of the keys and of the values.
+  template <class K, class V>
   void run(Range keys, HeadStates states) {
     sum_without_overflow([&](float factor) {
       weight_factor_ = factor;
-      sum_keys<Format>(keys, states);
+      sum_keys<K, V>(keys, states);
       return are_moderate(states);
     });
   }
@@ -55,11 +56,11 @@ class TileAttention {
   // many terms, and float32 stays accurate at any context length.
   static constexpr int kChunkTiles = 64;
 
-  template <class Format>
+  template <class K, class V>
   void sum_keys(Range keys, HeadStates states) {
     TilePlaces places(params_, arrays_, tile_, kv_heads_.begin, keys);
-    TileReader<Format> k(keys_of(params_, arrays_), places, work_.keys);
-    TileReader<Format> v(values_of(params_, arrays_), places, work_.values);
+    TileReader<K> k(keys_of(params_, arrays_), places, work_.keys);
+    TileReader<V> v(values_of(params_, arrays_), places, work_.values);
     k.request_all(kv_heads_);
     if (!params_.is_latent) {
       v.request_all(kv_heads_);
@@ -77,12 +78,12 @@ class TileAttention {
     }
   }
 
-  template <class Format>
+  template <class K, class V>
   struct Step {
     int kv_head;
     TileKeys range;
-    const Tile<Format>& keys;
-    const Tile<Format>& values;
+    const Tile<K>& keys;
+    const Tile<V>& values;
     Lookahead& next_keys;
     Lookahead& next_values;
   };
@@ -149,8 +150,8 @@ class TileAttention {
   }
 
   // Attends to a tile for each head in turn, and moves `places` on.
-  template <class Format>
-  void attend_tile(TilePlaces& places, TileReader<Format>& k, TileReader<Format>& v) {
+  template <class K, class V>
+  void attend_tile(TilePlaces& places, TileReader<K>& k, TileReader<V>& v) {
     const TileKeys range = places.keys();
     const int key_work = scores_.score_work(range.count());
     const int value_work = count_value_work(range.count());
@@ -161,8 +162,8 @@ class TileAttention {
       v.find_keys(scores_.is_narrow && !scores_.may_hide_any(range) ? Order::columns : Order::rows);
     }
     for (int head = kv_heads_.begin; head < kv_heads_.end; ++head) {
-      const Tile<Format>& keys = k.read(head);
-      const Tile<Format>& values = is_latent ? v.borrow(keys) : v.read(head);
+      const Tile<K>& keys = k.read(head);
+      const Tile<V>& values = values_beside(keys, v, head);
       int next_head = head + 1;
       if (next_head == kv_heads_.end) {
         next_head = kv_heads_.begin;
@@ -175,20 +176,30 @@ class TileAttention {
       // Both products share the prefetching of a latent tile.
       Lookahead next_keys = k.look_ahead(next_head, key_work + (is_latent ? value_work : 0));
       Lookahead next_values = is_latent ? next_keys : v.look_ahead(next_head, value_work);
-      const Step<Format> step{head,   range,     keys,
-                              values, next_keys, is_latent ? next_keys : next_values};
+      const Step<K, V> step{head,   range,     keys,
+                            values, next_keys, is_latent ? next_keys : next_values};
       values_are_finite_ = false;
       scores_.is_narrow ? attend_narrow(step) : attend_wide(step);
     }
   }
 
-  template <class Format>
-  void attend_narrow(const Step<Format>& step) {
+  template <class K, class V>
+  const Tile<V>& values_beside(const Tile<K>& keys, TileReader<V>& v, int head) const {
+    if constexpr (std::is_same_v<K, V>) {
+      if (params_.is_latent) {
+        return v.borrow(keys);
+      }
+    }
+    return v.read(head);
+  }
+
+  template <class K, class V>
+  void attend_narrow(const Step<K, V>& step) {
     scores_.for_each_narrow_panel([&](auto width, int index) { attend_panel<width>(index, step); });
   }
 
-  template <class Format>
-  void attend_wide(const Step<Format>& step) {
+  template <class K, class V>
+  void attend_wide(const Step<K, V>& step) {
     scores_.pack(step.keys);
     packed_values_ = nullptr;
     for (int index = 0; index < scores_.num_panels; ++index) {
@@ -196,8 +207,8 @@ class TileAttention {
     }
   }
 
-  template <int Width, class Format>
-  void attend_panel(int index, const Step<Format>& step) {
+  template <int Width, class K, class V>
+  void attend_panel(int index, const Step<K, V>& step) {
     const Panel panel = scores_.panels[index];
     const ScoreRules& rules = work_.rules[index];
     const TileKeys keys =
@@ -214,7 +225,7 @@ class TileAttention {
     if (hides_any && !is_finite_once(step.values)) [[unlikely]] {
       add_visible_values(panel, rules, keys, step.values, outputs);
     } else if constexpr (Width == kWide) {
-      scores_.with_operands<kWide, Format>([&]<class Operands>(Operands) {
+      scores_.with_operands<kWide, V>([&]<class Operands>(Operands) {
         add_values_wide<Operands>(
             work_.scores, panel, work_.rescale, pack_once<Operands>(step.values, index),
             step.values.vectors, count, step.next_values, outputs);

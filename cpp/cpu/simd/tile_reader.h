@@ -20,7 +20,7 @@ struct CacheView {
   const float* scales; // null: scale_layout.value
   const ScaleLayout& scale_layout;
   int block_size;
-  int dims;
+  int dims; // in stored elements
 
   bool has_contiguous_dims() const {
     return layout.dim_stride == 1 && (layout.pack == 0 || layout.pack_stride == layout.pack);
@@ -32,13 +32,15 @@ struct CacheView {
 };
 
 inline CacheView keys_of(const AttentionParams& params, const AttentionArrays& arrays) {
-  return {arrays.k_cache, params.k,          arrays.k_scales,
-          params.k_scale, params.block_size, params.head_dim};
+  return {arrays.k_cache,    params.k,
+          arrays.k_scales,   params.k_scale,
+          params.block_size, params.head_dim / packing_of(key_format(params.format))};
 }
 
 inline CacheView values_of(const AttentionParams& params, const AttentionArrays& arrays) {
-  return {arrays.v_cache, params.v,          arrays.v_scales,
-          params.v_scale, params.block_size, params.value_dim};
+  return {arrays.v_cache,    params.v,
+          arrays.v_scales,   params.v_scale,
+          params.block_size, params.value_dim / packing_of(value_format(params.format))};
 }
 
 [[gnu::noinline]] inline void list_lines(
@@ -95,7 +97,7 @@ class TileReader {
  public:
   TileReader(const CacheView& cache, const TilePlaces& places, ReaderScratch& scratch)
       : cache_(cache), places_(places), scratch_(scratch) {
-    tile_.vectors = vectors_for(cache.dims);
+    tile_.vectors = vectors_for(cache.dims * kPacking<Format>);
   }
 
   // Comes before `read`. Tiles will be in rows, or in the other order that the caller can take.
@@ -161,7 +163,7 @@ class TileReader {
   }
 
  private:
-  int padded_dims() const { return tile_.vectors * kLanes; }
+  int padded_dims() const { return tile_.vectors * kVectorElements<Format>; }
 
   const Stored* origin_of(int head) const {
     return static_cast<const Stored*>(cache_.elements) + head * cache_.layout.head_stride;

@@ -50,7 +50,7 @@ struct ScoreWorkspace {
 inline bool suits_pairs(FloatType type, const AttentionParams& params, const QueryTile& tile) {
   return type == FloatType::bfloat16 && (params.format != kPlain || tile.num_rows > kBlockRows) &&
          vectors_for(params.head_dim) % 2 == 0 && vectors_for(params.value_dim) % 2 == 0 &&
-         pairs_are_fast();
+         value_format(params.format) != kInt4 && pairs_are_fast();
 }
 
 // 1, if `value` is not a normal number.

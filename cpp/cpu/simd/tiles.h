@@ -19,6 +19,10 @@ enum class Order {
   columns, // one at a time, with each vector's worth of keys side by side, as in vLLM's V
 };
 
+// Only pools have four bits, and they lie in rows.
+template <class Format>
+constexpr bool kHasAnyOrder = kPacking<Format> == 1;
+
 // Keys past `count` repeat the last, so that kernels need no special case for the end of a tile,
 // and read no slot outside it.
 template <class Format>
@@ -39,7 +43,9 @@ struct Tile {
   float scale(int key) const { return kIsScaled<Format> ? scales[key] : 1; }
 
   // Before the scale.
-  Floats at(int key, int vector) const { return Format::decode(row(key) + vector * kLanes); }
+  Floats at(int key, int vector) const {
+    return Format::decode(row(key) + vector * kVectorElements<Format>);
+  }
 
   void close(int num_keys) {
     count = num_keys;

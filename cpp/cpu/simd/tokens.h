@@ -13,8 +13,8 @@ class TokenRows {
   using Element = typename Type::Stored;
 
  public:
-  TokenRows(const TokenParams& params, const RowSet& set, bool hadamard, void* cache, float* scales)
-      : params_(params), set_(set), hadamard_(hadamard), cache_(cache), scales_(scales) {}
+  TokenRows(const TokenParams& params, const RowSet& set, int format, void* cache, float* scales)
+      : params_(params), set_(set), format_(format), cache_(cache), scales_(scales) {}
 
   void prepare_queries(const void* rows, int64_t token, const Rope* rope, void* out) const {
     for (int head = 0; head < set_.num_heads; ++head) {
@@ -29,16 +29,19 @@ class TokenRows {
     const int dims = set_.head_dim;
     for (int head = 0; head < set_.num_heads; ++head) {
       const Element* source = static_cast<const Element*>(rows) + row_offset(token, head);
-      if (params_.format == kPlain && !rope && !hadamard_) {
+      if (format_ == kPlain && !rope) {
         write_slot(set_.cache, in_cache<Element>(slot, head), dims, source, set_.rows.dim);
         continue;
       }
       Row row;
       read(source, rope, row);
-      if (params_.format == kPlain) {
+      if (format_ == kPlain) {
         Element rounded[kMaxHeadSize];
         encode_row<Type>(row, dims, 1, rounded);
         write_slot(set_.cache, in_cache<Element>(slot, head), dims, rounded, 1);
+      } else if (format_ == kInt4) {
+        scales_[slot_offset(set_.scales, slot.block, head, slot.index)] =
+            quantise_to_int4(row, dims, in_cache<uint8_t>(slot, head));
       } else {
         store_bytes(row, slot, head);
       }
@@ -51,18 +54,18 @@ class TokenRows {
       Element* target = static_cast<Element*>(rows) + row_offset(token, head);
       if (slot.block < 0) {
         std::fill_n(target, dims, 0);
-      } else if (params_.format == kPlain && !hadamard_) {
+      } else if (format_ == kPlain) {
         read_slot(set_.cache, in_cache<Element>(slot, head), dims, target);
       } else {
         Row row;
-        with_cache_format<Type>(params_.format, [&]<class Format>(Format) {
+        with_cache_format<Type>(format_, [&]<class Format>(Format) {
           typename Format::Stored stored[kMaxHeadSize];
-          read_slot(set_.cache, in_cache<typename Format::Stored>(slot, head), dims, stored);
+          read_slot(
+              set_.cache, in_cache<typename Format::Stored>(slot, head), dims / kPacking<Format>,
+              stored);
           decode_row<Format>(stored, 1, dims, kIsScaled<Format> ? scale_at(slot, head) : 1, row);
         });
-        if (hadamard_) {
-          hadamard_rotate(+row, dims, true, OneThread{});
-        }
+        apply_rotation(set_.rotation, +row, dims, true, OneThread{});
         encode_row<Type>(row, dims, 1, target);
       }
     }
@@ -89,28 +92,26 @@ class TokenRows {
       rope->rotate(row);
       round_row<Type>(row, params_.rope.dims); // as if the rotation had been a call of its own
     }
-    if (hadamard_) {
-      hadamard_rotate(row, set_.head_dim, false, OneThread{});
-    }
+    apply_rotation(set_.rotation, row, set_.head_dim, params_.unrotates, OneThread{});
   }
 
   void store_bytes(float* row, Slot slot, int head) const {
     const int dims = set_.head_dim;
     float scale;
     if (params_.finds_scales) {
-      scale = row_scale(params_.format, largest_magnitude(row, dims));
+      scale = row_scale(format_, largest_magnitude(row, dims));
       scales_[slot_offset(set_.scales, slot.block, head, slot.index)] = scale;
     } else {
       scale = scale_at(slot, head);
     }
     uint8_t bytes[kMaxHeadSize];
-    quantise_row(params_.format, row, dims, [scale](Floats x) { return x / scale; }, bytes);
+    quantise_row(format_, row, dims, [scale](Floats x) { return x / scale; }, bytes);
     write_slot(set_.cache, in_cache<uint8_t>(slot, head), dims, bytes, 1);
   }
 
   const TokenParams& params_;
   const RowSet& set_;
-  const bool hadamard_;
+  const int format_; // of this cache alone
   void* const cache_;
   float* const scales_;
 };
@@ -120,11 +121,14 @@ template <class Visit>
 void for_each_token(
     FloatType type, const TokenParams& params, const TokenArrays& arrays, Visit visit) {
   with_format(type, [&]<class Type>(Type) {
-    const TokenRows<Type> q(params, params.q, params.hadamard, nullptr, nullptr);
-    const TokenRows<Type> k(params, params.k, params.hadamard, arrays.k_cache, arrays.k_scales);
-    const TokenRows<Type> v(params, params.v, false, arrays.v_cache, arrays.v_scales);
+    const TokenRows<Type> q(params, params.q, kPlain, nullptr, nullptr);
+    const TokenRows<Type> k(
+        params, params.k, key_format(params.format), arrays.k_cache, arrays.k_scales);
+    const TokenRows<Type> v(
+        params, params.v, value_format(params.format), arrays.v_cache, arrays.v_scales);
     const auto elements = [](const RowSet& set) { return int64_t{set.num_heads} * set.head_dim; };
-    const bool only_copies = params.format == kPlain && params.rope.dims == 0 && !params.hadamard;
+    const bool only_copies =
+        params.format == kPlain && params.rope.dims == 0 && params.q.rotation == kNoRotation;
     const int64_t token_work = (elements(params.q) + elements(params.k) + elements(params.v)) *
                                (only_copies ? sizeof(typename Type::Stored) : kQuantiseWork);
     parallel_steps(params.num_tokens, token_work, [&](int64_t token) {

@@ -35,7 +35,7 @@ template <class Operands, class Format>
       for_each_block<2>(0, operands, [&](auto size, int64_t first) INLINE {
         typename Operands::Vector decoded[size()];
         Operands::template decode<Format, size()>(
-            row + first * Operands::kPerLane * kLanes, decoded);
+            row + first * Operands::kPerLane * kVectorElements<Format>, decoded);
         store_operands(packed.buffer.rows[key] + first * kLanes, decoded);
       });
     }
@@ -59,7 +59,7 @@ template <class Operands, class Format>
       Operands::template decode_across<Format, size()>(rows, decoded);
       store_operands(packed.rows[key / kKeys] + first * kLanes, decoded);
       for (auto& row : rows) {
-        row += size * kLanes;
+        row += size * kVectorElements<Format>;
       }
     });
   }

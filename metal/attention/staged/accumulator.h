@@ -12,9 +12,9 @@
 template <typename Sizes, int KEYS, typename Buffers>
 struct StagedAccumulator {
   typedef typename Sizes::Query T;
-  typedef typename Sizes::CacheFormat Format;
+  typedef typename Sizes::ValueFormat ValueFormat;
   typedef Task<T, Sizes::kBlockSize> Work;
-  typedef OnlineRow<T, Format::kHasScales> Row;
+  typedef OnlineRow<T, ValueFormat::kHasScales> Row;
 
   STATIC_CONST int kRowTiles = Sizes::kRowTiles;
   STATIC_CONST int kKeyTiles = KEYS / kTileSize;
@@ -77,7 +77,7 @@ struct StagedAccumulator {
       const bool is_real = row(task, t) < task.tile.count;
       UNROLL
       for (int dim = 0; dim < kKeyDims; dim += kTileSize) {
-        RawVector<Word, 2> pair = {};
+        RawVector<Format<T, kPlain>, 2> pair = {};
         if (is_real && (!Buffers::Keys::kIsPadded || lane_dim + dim < Sizes::kHeadSize)) {
           load_dims<2>(
               pair, 0, query, DimLayout{0, 0, params.q.dim}, query_load_bytes, lane_dim, dim);
@@ -125,7 +125,7 @@ struct StagedAccumulator {
     UNROLL
     for (int j = 0; j < kKeyTiles; ++j) {
       const float2 scales =
-          Format::kHasScales ? buffers.key_scale(params, stage, pair_of(j)) : float2(1.0f);
+          ValueFormat::kHasScales ? buffers.key_scale(params, stage, pair_of(j)) : float2(1.0f);
       UNROLL
       for (int t = 0; t < kRowTiles; ++t) {
         UNROLL
@@ -156,7 +156,7 @@ struct StagedAccumulator {
     UNROLL
     for (int j = 0; j < kKeyTiles; ++j) {
       value_scales[j] =
-          Format::kHasScales ? buffers.value_scale(params, stage, pair_of(j)) : float2(1.0f);
+          ValueFormat::kHasScales ? buffers.value_scale(params, stage, pair_of(j)) : float2(1.0f);
     }
     raise_references(scores, unit, value_scales);
 
@@ -214,7 +214,7 @@ struct StagedAccumulator {
     for (int i = 0; i < 2 * kOutputTiles; ++i) {
       const int dim = min(output_dim(i / 2) + i % 2, Sizes::kValueSize - 1);
       const float value =
-          non_finite_value<Format>(params, task.caches, slot, task.tile.kv_head, dim);
+          non_finite_value<ValueFormat>(params, task.caches, slot, task.tile.kv_head, dim);
       UNROLL
       for (int t = 0; t < kRowTiles; ++t) {
         outputs.at[t][i / 2][i % 2] += sees[t] ? value : 0.0f;
@@ -278,7 +278,8 @@ struct StagedAccumulator {
     NO_UNROLL
     for (int dim = task.lane_index; dim < Sizes::kHeadSize; dim += kSimdSize) {
       found =
-          !is_finite(non_finite_value<Format>(params, task.caches, slot, task.tile.kv_head, dim)) ||
+          !is_finite(
+              non_finite_value<ValueFormat>(params, task.caches, slot, task.tile.kv_head, dim)) ||
           found;
     }
     return simd_any(found);

@@ -8,14 +8,16 @@
 template <typename Sizes, int KEYS, int BUFFERS>
 struct StagingBuffers {
   typedef typename Sizes::Query T;
-  typedef typename Sizes::CacheFormat Format;
-  typedef typename Format::Stored Stored;
+  typedef typename Sizes::KeyFormat KeyFormat;
+  typedef typename Sizes::ValueFormat ValueFormat;
+  typedef typename KeyFormat::Stored Stored;
   typedef CopyPlace<Stored, KEYS, Sizes::kThreads> Place;
   // The values of a latent cache are a view of its staged keys, and are never copied themselves.
   STATIC_CONST bool kCopiesValues = !Sizes::kIsLatent;
   STATIC_CONST int kValueRowDims = kCopiesValues ? Sizes::kValueSize : Sizes::kHeadSize;
-  typedef StagedTile<T, Format, Sizes::kHeadSize, Sizes::kHeadSize, Sizes::kSlices, Place> Keys;
-  typedef StagedTile<T, Format, Sizes::kValueSize, kValueRowDims, Sizes::kSlices, Place> Values;
+  typedef StagedTile<T, KeyFormat, Sizes::kHeadSize, Sizes::kHeadSize, Sizes::kSlices, Place> Keys;
+  typedef StagedTile<T, ValueFormat, Sizes::kValueSize, kValueRowDims, Sizes::kSlices, Place>
+      Values;
 
   STATIC_CONST int kSteps = staged_steps(BUFFERS);
   STATIC_CONST int kVectors =

@@ -108,7 +108,7 @@ struct StagedLoop {
     task.park(memory.parked);
     int stage = 0;
     for (int step = first_step; step < end; step += KEYS) {
-      if (Sizes::CacheFormat::kHasScales && !has_spare_registers) {
+      if (Sizes::KeyFormat::kHasScales && !has_spare_registers) {
         task.reread_head(memory.parked);
       }
       const int copied_step = step + (kSteps - 1) * KEYS;

@@ -22,7 +22,7 @@ struct Accumulator {
   // A lane has two columns, and so two rows, of each tile.
   Row rows[kRowTiles][2];
   ScoreRules rules[kRowTiles][2];
-  float2 query_units[kRowTiles]; // what the queries were divided by, to meet an 8-bit cache
+  float2 query_units[kRowTiles]; // what the queries were divided by, to meet a quantised cache
   bool met_non_finite;
 
   template <int BLOCK_SIZE>
@@ -116,7 +116,7 @@ struct Accumulator {
       const thread typename Products::Weights& weights,
       bool is_masked) thread {
     if (is_masked && Format::kNonFiniteBits != 0) {
-      met_non_finite = make_finite<Format>(values.elements) != 0 || met_non_finite;
+      met_non_finite = make_finite(values.elements) != 0 || met_non_finite;
     }
     products.add_values(values, first_tile, weights);
   }

@@ -8,11 +8,17 @@
 
 #include "attention/streamed/matrix_products.h"
 
-template <typename T, typename CacheFormat, int HEAD_SIZE, int VALUE_SIZE, int ROWS>
+template <
+    typename T,
+    typename KeyFormat,
+    typename ValueFormat,
+    int HEAD_SIZE,
+    int VALUE_SIZE,
+    int ROWS>
 struct FmaProducts {
-  typedef CacheFormat Format;
+  typedef ValueFormat Format;
   typedef float Weight;
-  typedef KeyTiles<Format, HEAD_SIZE> Keys;
+  typedef KeyTiles<KeyFormat, HEAD_SIZE> Keys;
   typedef ValueTiles<Format, VALUE_SIZE> Values;
 
   STATIC_CONST int kRowTiles = 1;
@@ -58,7 +64,7 @@ struct FmaProducts {
     UNROLL
     for (int first = 0; first < Keys::kTiles; first += Keys::kChunkTiles) {
       hold_back_loads();
-      const typename Keys::template Chunk<Format> k = keys.load(params, first, lane);
+      const typename Keys::template Chunk<KeyFormat> k = keys.load(params, first, lane);
       UNROLL
       for (int i = 0; i < Keys::kChunkTiles; ++i) {
         UNROLL
@@ -143,12 +149,25 @@ struct FmaProducts {
 };
 
 // FMA_ROWS is 0 for the matrix units.
-template <typename T, typename Format, int HEAD_SIZE, int VALUE_SIZE, int ROW_TILES, int FMA_ROWS>
+template <
+    typename T,
+    typename KeyFormat,
+    typename ValueFormat,
+    int HEAD_SIZE,
+    int VALUE_SIZE,
+    int ROW_TILES,
+    int FMA_ROWS>
 struct ProductsFor {
-  typedef FmaProducts<T, Format, HEAD_SIZE, VALUE_SIZE, FMA_ROWS> type;
+  typedef FmaProducts<T, KeyFormat, ValueFormat, HEAD_SIZE, VALUE_SIZE, FMA_ROWS> type;
 };
 
-template <typename T, typename Format, int HEAD_SIZE, int VALUE_SIZE, int ROW_TILES>
-struct ProductsFor<T, Format, HEAD_SIZE, VALUE_SIZE, ROW_TILES, 0> {
-  typedef MatrixProducts<T, Format, HEAD_SIZE, VALUE_SIZE, ROW_TILES> type;
+template <
+    typename T,
+    typename KeyFormat,
+    typename ValueFormat,
+    int HEAD_SIZE,
+    int VALUE_SIZE,
+    int ROW_TILES>
+struct ProductsFor<T, KeyFormat, ValueFormat, HEAD_SIZE, VALUE_SIZE, ROW_TILES, 0> {
+  typedef MatrixProducts<T, KeyFormat, ValueFormat, HEAD_SIZE, VALUE_SIZE, ROW_TILES> type;
 };

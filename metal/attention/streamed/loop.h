@@ -16,7 +16,8 @@ struct StreamedLoop {
 
   typedef typename ProductsFor<
       T,
-      typename Sizes::CacheFormat,
+      typename Sizes::KeyFormat,
+      typename Sizes::ValueFormat,
       kKeyDims,
       kValueDims,
       Sizes::kRowTiles,
@@ -39,13 +40,18 @@ struct StreamedLoop {
     // Slices meet at a barrier in each step, so then all simdgroups take equally many steps.
     const int end = keys.end + (kSlices > 1 ? team.member * kStepKeys : 0);
     if (keys.begin < keys.end && (kSlices > 1 || team.first_row < task.tile.count)) {
+      Places next = {};
+      if (loads_ahead()) {
+        next = seek(params, task, team.slice, first_step(keys, team), lane);
+        next.loaded_values = next.values.load(params, 0, lane);
+      }
       for (int step = first_step(keys, team); step < end; step += team.size * kStepKeys) {
-        if (Sizes::CacheFormat::kHasScales && use_cu_seqlens && !has_spare_registers) {
+        if (Sizes::KeyFormat::kHasScales && use_cu_seqlens && !has_spare_registers) {
           task.reread_head(memory.parked);
         }
         const int parity = (step & team.size * kStepKeys) != 0 ? 1 : 0;
         const int group = task.simdgroup & (Sizes::kSimdgroups / kSlices - 1);
-        attend(params, task, own, team.slice, step, memory.buffer.scores[parity][group], lane);
+        attend(params, task, own, team, step, next, memory.buffer.scores[parity][group], lane);
       }
     }
 
@@ -69,6 +75,23 @@ struct StreamedLoop {
   }
 
  private:
+  STATIC_CONST bool kHasFewValues = Values::kTiles <= Values::kChunkTiles;
+  // Only pools have values of four bits, and their keys are integers too.
+  STATIC_CONST bool kIsPool = Sizes::ValueFormat::kPacking > 1;
+
+  struct Places {
+    typename Own::Keys keys;
+    Values values;
+    typename Values::Chunk loaded_values; // only if it `loads_ahead`
+  };
+
+  // A step of four bits is too few bytes to keep memory busy. So as soon as its keys or its values
+  // are used, those of the next step are asked for, into the same registers.
+  static METAL_FUNC bool loads_ahead() {
+    return has_spare_registers && Sizes::KeyFormat::kPacking > 1 &&
+           Own::Keys::kTiles <= Own::Keys::kChunkTiles && kHasFewValues;
+  }
+
   static METAL_FUNC Team team_for(const thread Work& task) {
     return team_of<Sizes::kSimdgroups, kSlices, Sizes::kRowTiles * kTileSize>(
         task.simdgroup, task.tile.count);
@@ -82,41 +105,65 @@ struct StreamedLoop {
     return (keys.begin / kStepKeys + team.member) * kStepKeys;
   }
 
-  // Takes in the 16 keys from `step` on.
+  static METAL_FUNC void seek_values(
+      const constant AttentionParams& params,
+      thread Work& task,
+      thread Values& values,
+      int step,
+      Lane lane) {
+    values.template seek<(kIsPool ? Sizes::kValueSize : 0)>(
+        params, task.caches, task.addressing, task.tile.kv_head, step, lane);
+  }
+
+  static METAL_FUNC Places
+  seek(const constant AttentionParams& params, thread Work& task, int slice, int step, Lane lane) {
+    Places places = {};
+    places.keys.first_dim = slice * kKeyDims;
+    places.values.first_dim = slice * kValueDims;
+    places.keys.template seek<(kIsPool ? Sizes::kHeadSize : 0)>(
+        params, task.caches, task.addressing, task.tile.kv_head, step, lane);
+    if (loads_ahead()) {
+      places.keys.load_ahead(params, lane);
+    }
+    if (has_spare_registers) {
+      seek_values(params, task, places.values, step, lane);
+    }
+    return places;
+  }
+
+  // Takes in the 16 keys from `step` on. If it `loads_ahead`, it takes and leaves `next`.
   static METAL_FUNC void attend(
       const constant AttentionParams& params,
       thread Work& task,
       thread Own& own,
-      int slice,
+      Team team,
       int step,
+      thread Places& next,
       threadgroup Partial& partial,
       Lane lane) {
     constexpr int kChunk = Values::kChunkTiles;
-    typename Own::Keys keys;
-    Values values;
-    keys.first_dim = slice * kKeyDims;
-    values.first_dim = slice * kValueDims;
-    keys.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
-    if (has_spare_registers) {
-      values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
-    }
+    Places places = loads_ahead() ? next : seek(params, task, team.slice, step, lane);
+    const thread typename Own::Keys& keys = places.keys;
+    thread Values& values = places.values;
 
     // Few values wait for memory together with the keys. More take the keys' registers after them,
     // and still all at once: memory is slower to give a row in two halves. To ask for all of K and
-    // V at once, or to look a block up a step early, only holds more registers, and is no faster.
-    constexpr bool kAreFew = Values::kTiles <= kChunk;
+    // V at once, or to look a block up a step early, makes eight or sixteen bits no faster.
     typename Values::Chunk early[2];
-    if (has_spare_registers && kAreFew) {
-      early[0] = values.load(params, 0, lane);
+    if (has_spare_registers && kHasFewValues) {
+      early[0] = loads_ahead() ? places.loaded_values : values.load(params, 0, lane);
     }
     typename Own::Scores scores = own.multiply_keys(params, keys, lane);
-    if (has_spare_registers && !kAreFew) {
+    if (has_spare_registers && !kHasFewValues) {
       early[0] = values.load(params, 0, lane);
       early[1] = values.load(params, kChunk, lane);
     }
+    if (loads_ahead()) {
+      next = seek(params, task, team.slice, step + team.size * kStepKeys, lane);
+    }
 
     if (kSlices > 1) {
-      partial.put(scores, slice, task.lane_index);
+      partial.put(scores, team.slice, task.lane_index);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       scores = partial.sum(task.lane_index);
     }
@@ -125,7 +172,7 @@ struct StreamedLoop {
 
     if (!has_spare_registers) {
       hold_back_loads();
-      values.seek(params, task.caches, task.addressing, task.tile.kv_head, step, lane);
+      seek_values(params, task, values, step, lane);
     }
     UNROLL
     for (int i = 0; i * kChunk < Values::kTiles; ++i) {
@@ -133,6 +180,9 @@ struct StreamedLoop {
       own.add_values(
           has_spare_registers && i < 2 ? early[i % 2] : values.load(params, i * kChunk, lane),
           i * kChunk, weights, is_masked(task, step));
+    }
+    if (loads_ahead()) {
+      next.loaded_values = next.values.load(params, 0, lane);
     }
   }
 };

@@ -19,12 +19,18 @@ METAL_FUNC float power_of_two(int exponent) {
   return as_type<float>(uint(exponent + 127) << 23);
 }
 
-template <typename T, typename CacheFormat, int HEAD_SIZE, int VALUE_SIZE, int ROW_TILES>
+template <
+    typename T,
+    typename KeyFormat,
+    typename ValueFormat,
+    int HEAD_SIZE,
+    int VALUE_SIZE,
+    int ROW_TILES>
 struct MatrixProducts {
-  typedef CacheFormat Format;
+  typedef ValueFormat Format;
   typedef typename Format::Operand Operand;
   typedef Operand Weight;
-  typedef KeyTiles<Format, HEAD_SIZE> Keys;
+  typedef KeyTiles<KeyFormat, HEAD_SIZE> Keys;
   typedef ValueTiles<Format, VALUE_SIZE> Values;
   typedef typename Keys::template QueryRows<T> QueryRows;
 
@@ -75,7 +81,7 @@ struct MatrixProducts {
     UNROLL
     for (int first = 0; first < kKeyTiles; first += Keys::kChunkTiles) {
       hold_back_loads();
-      const typename Keys::template Chunk<Format> k = keys.load(params, first, lane);
+      const typename Keys::template Chunk<KeyFormat> k = keys.load(params, first, lane);
       UNROLL
       for (int i = 0; i < Keys::kChunkTiles; i += 2) {
         UNROLL

@@ -15,7 +15,8 @@ from .types import AttentionPlan, Scale, Stream
 
 KVCacheDtype: TypeAlias = Literal["auto", "int8", "uint8", "fp8"]
 # The formats for which a pool finds the scales itself.
-PoolDtype: TypeAlias = Literal["auto", "int8", "fp8"]
+PoolDtype: TypeAlias = Literal["auto", "int8", "fp8", "k8v4", "int4"]
+FOUR_BITS = ("k8v4", "int4")
 
 
 # The options, in the groups in which callers take them.

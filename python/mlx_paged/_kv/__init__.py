@@ -2,9 +2,9 @@
 
 prefixes/     idle prefixes: a trie, and what it gives up first
 disk/         prefixes in files
-manager       the public calls, and their checks; with sequence, and batch for a step
+manager       the public calls, and their checks; with sequence, and batch and group_step for a step
 budget        makes room: idle prefixes give way, and pools are resized
 ledger        what each sequence holds, changed all at once or not at all
-blocks        a group of layers that keeps every token; with window, eviction/ and states
+blocks        a group of layers that keeps every token; with window, eviction/, recent/ and states
 allocator     counts the references to blocks; with pools, which holds their memory
 """

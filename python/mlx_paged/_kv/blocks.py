@@ -35,6 +35,8 @@ class BlockGroup:
 
     window: int | None = None
     evicts = False
+    is_regular = True  # or `is_irregular` has to be asked
+    hidden = 0  # as in `GroupStep`
 
     def __init__(self, pools: Pools) -> None:
         self.pools, self.allocator, self.block_size = pools, Allocator(), pools.block_size
@@ -55,6 +57,16 @@ class BlockGroup:
         slots = np.array(table.blocks, np.int32)[:, None] * size + np.arange(size, dtype=np.int32)
         return mx.array(slots.ravel()[table.start - first : length - first])
 
+    def slots_of(
+        self, tables: list[BlockTable], rows: NDArray[np.int64], positions: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Of each position in the table of its row, or -1 if that starts later."""
+        size, starts = self.block_size, np.array([table.start for table in tables])[rows]
+        is_held = positions >= starts
+        columns = np.where(is_held, positions // size - starts // size, 0)
+        blocks = _stacked([table.blocks for table in tables])[rows, columns]
+        return np.where(is_held, blocks * size + positions % size, -1)
+
     def positions(self, table: BlockTable, length: int, layer: int) -> mx.array:
         """Of the tokens in `held_slots`, `[tokens, 1 or Hkv]`."""
         return mx.arange(table.start, length)[:, None]
@@ -63,15 +75,25 @@ class BlockGroup:
         """A batch's table, on the host and for the kernels. Cached, as it seldom changes."""
         rows = [table.blocks for table in tables]
         if self._stacked is None or rows != self._stacked[0]:
-            width = max(map(len, rows)) * rows[0].itemsize
-            padded = b"".join(row.tobytes().ljust(width, b"\0") for row in rows)
-            stacked = np.frombuffer(padded, np.int32).reshape(len(rows), -1)
+            stacked = _stacked(rows)
             self._stacked = rows, stacked, mx.array(stacked)
         return self._stacked[1:]
 
     def shortest_length(self, table: BlockTable) -> int:
         """The next token of a shorter sequence would look at tokens that are gone."""
         return 0
+
+    def most_restored(self, count: int) -> int:
+        """How many it keeps of so many last tokens that a caller has."""
+        return count
+
+    def least_growth(self, tokens: int) -> int:
+        """The blocks that its pools grow by, for the manager's `min_growth`."""
+        return self.blocks_for(tokens)
+
+    def is_irregular(self, growths: list[Growth]) -> bool:
+        """Whether a step may take other blocks than those of its new tokens."""
+        return False
 
     def truncated(self, table: BlockTable, length: int) -> BlockTable:
         count = self.blocks_for(length, table.start)
@@ -143,3 +165,9 @@ class BlockGroup:
         if copies:
             sources, targets = list(copies.values()), list(copies)
             writes.moves.append(functools.partial(self.pools.copy_blocks, sources, targets))
+
+
+def _stacked(rows: list[Blocks]) -> NDArray[np.int32]:
+    width = max(*map(len, rows), 1) * rows[0].itemsize
+    padded = b"".join(row.tobytes().ljust(width, b"\0") for row in rows)
+    return np.frombuffer(padded, np.int32).reshape(len(rows), -1)

@@ -72,7 +72,7 @@ class Budget:
         self._ledger, self.max_bytes, self._preallocate = ledger, max_bytes, preallocate
         self.peak_bytes = 0
         self.prefix_caches: weakref.WeakSet[IdleSequences] = weakref.WeakSet()
-        self._least_growth = [group.blocks_for(min_growth) for group in ledger.groups]
+        self._least_growth = [group.least_growth(min_growth) for group in ledger.groups]
         if preallocate:
             self._fit(ledger.used())
 
@@ -122,7 +122,7 @@ class Budget:
             if (
                 used + min(tokens, tokens // group.block_size + 2 * rows) > capacity
                 or self._wanted_size(used, capacity, self._least_growth[index]) != capacity
-                or (group.evicts and ledger.is_eviction_due(index, keys))
+                or (not group.is_regular and ledger.is_irregular(index, keys, counts))
             ):
                 return False
             reserved += capacity * group.block_bytes
@@ -182,7 +182,7 @@ class Budget:
         error = OutOfBlocksError(
             f"[{operation}] The cache would need {needed:,} bytes, but max_bytes is "
             f"{self.max_bytes:,}, of which {used:,} are in use. Free a sequence, raise "
-            "max_bytes, or use an 8-bit kv_cache_dtype."
+            "max_bytes, or use a smaller kv_cache_dtype."
         )
         error.needed_bytes, error.max_bytes = needed, self.max_bytes
         return error

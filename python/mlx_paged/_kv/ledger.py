@@ -18,10 +18,12 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import mlx.core as mx
 
 from .allocator import Blocks, Owner
-from .batch import BatchStep, GroupStep, Rows
+from .batch import BatchStep, Part
 from .blocks import BlockGroup, BlockTable, Growth
 from .eviction import EvictingGroup, EvictingStep
+from .group_step import GroupStep, Rows
 from .pools import Bytes, Writes
+from .recent import RecentGroup, TieredStep, recent_step
 from .states import Bundle, StateGroup
 
 Parameters = ParamSpec("Parameters")
@@ -120,12 +122,9 @@ class Ledger:
             return True
         return len(holding.writes.results) == self._layer_count
 
-    def is_eviction_due(self, index: int, keys: list[Key]) -> bool:
-        """Whether any of the holdings has reached the budget of that evicting group."""
-        group = self.groups[index]
-        assert isinstance(group, EvictingGroup)
-        holdings = map(self.holdings.__getitem__, keys)
-        return max(h.length - h.tables[index].start for h in holdings) >= group.layout.budget
+    def is_irregular(self, index: int, keys: list[Key], counts: list[int]) -> bool:
+        holdings = [self.holdings[key] for key in keys]
+        return self.groups[index].is_irregular(_growths(holdings, counts, index))
 
     def collect(self) -> None:
         """Releases what freed sequences held."""
@@ -260,15 +259,21 @@ class Ledger:
         self._is_changing = True
         holdings, writes = [self.holdings[key] for key in keys], Writes()
         rows = Rows([holding.length for holding in holdings], counts)
-        parts: list[GroupStep] = []
+        steps: list[GroupStep] = []
+        parts: list[Part] = []
         for index, group in enumerate(self.groups):
-            growths = group.release_old(_growths(holdings, counts, index), writes)
-            growths = group.extend(growths, writes)
+            before = group.release_old(_growths(holdings, counts, index), writes)
+            after = group.extend(before, writes)
+            if isinstance(group, RecentGroup):  # it follows its source
+                steps.append(recent_step(group, before, after, steps[-1], writes))
+                parts[-1] = TieredStep(*steps[-2:])
+                continue
             if isinstance(group, EvictingGroup):
-                parts.append(EvictingStep(group, growths, rows, writes))
+                steps.append(EvictingStep(group, after, rows, writes))
             else:
-                parts.append(GroupStep(group, growths, rows, writes))
-        tables = zip(*[part.tables for part in parts], strict=True) if parts else [()] * len(keys)
+                steps.append(GroupStep(group, after, rows, writes))
+            parts.append(steps[-1])
+        tables = zip(*[each.tables for each in steps], strict=True) if steps else [()] * len(keys)
         unshared = self.states.unshared if self.states.specs else None
         changes = {
             key: Holding(

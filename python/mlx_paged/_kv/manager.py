@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from .._base.checks import expect_array, expect_count, expect_flag, outside_tracing
 from .._base.errors import argument_error
-from .._base.options import PoolDtype
+from .._base.options import FOUR_BITS, PoolDtype
 from .batch import BatchStep
 from .blocks import BlockGroup, BlockTable
 from .budget import LEAST_GROWTH, Budget, OutOfBlocksError, default_budget
@@ -16,6 +16,7 @@ from .eviction import EvictingGroup, Eviction, lay_out
 from .layer_spec import LayerSpec
 from .ledger import Key, Ledger, Load
 from .pools import Pools
+from .recent import RECENT_TOKENS, RecentGroup, layer_of
 from .sequence import PagedSequence
 from .states import Bundle, StateGroup, StateSpec
 from .window import WindowGroup
@@ -41,7 +42,8 @@ class BlockManager:
     Args:
         layers: One :class:`LayerSpec` for each attention layer.
         block_size: Tokens per block.
-        kv_cache_dtype: As in :class:`KVPool`.
+        kv_cache_dtype: As in :class:`KVPool`. With 4 bits, each sequence's latest tokens are also
+            kept unquantised, and attention uses those.
         max_bytes: The most that all pools and states may hold together. Default: three quarters of
             the device's memory, less what MLX holds now.
         trim_margin: Tokens kept behind each window, so that as many can be trimmed. The tokens of
@@ -76,6 +78,13 @@ class BlockManager:
         if max_bytes is not None:
             max_bytes = expect_count(operation, "max_bytes", max_bytes, least=1)
         layout = None if eviction is None else lay_out(operation, eviction, block_size)
+        if layout and kv_cache_dtype in FOUR_BITS and layout.recent < RECENT_TOKENS:
+            raise argument_error(
+                operation,
+                f"With kv_cache_dtype={kv_cache_dtype!r}, eviction must keep at least "
+                f"{RECENT_TOKENS} recent tokens, but keeps {layout.recent}. Raise its recent, or "
+                "its budget.",
+            )
         groups: list[BlockGroup] = []
         for window in dict.fromkeys(spec.window for spec in self._layers):
             specs = {i: spec for i, spec in enumerate(self._layers) if spec.window == window}
@@ -84,6 +93,8 @@ class BlockManager:
                 groups.append(WindowGroup(pools, window, trim_margin))
             else:
                 groups.append(EvictingGroup(pools, layout) if layout else BlockGroup(pools))
+            if kv_cache_dtype in FOUR_BITS:
+                groups.append(RecentGroup(groups[-1], trim_margin))
         self._ledger = Ledger(groups, StateGroup(_specs(operation, "states", states, StateSpec)))
         preallocate = expect_flag(operation, "preallocate", preallocate)
         min_growth = expect_count(operation, "min_growth", min_growth, least=1)
@@ -220,7 +231,10 @@ class BlockManager:
         bundle = Bundle(self.state_bytes)
         if states is not None:
             bundle = ledger.states.bundle(operation, states)
-        held = [min(len(contents[i][0]) for i in group.layer_bytes) for group in ledger.groups]
+        held = [
+            group.most_restored(min(len(contents[layer_of(key)][0]) for key in group.layer_bytes))
+            for group in ledger.groups
+        ]
         ledger.claim()
         ledger.drop_failed(wait=True)
         sequence, starts = self.new_sequence(), [length - count for count in held]
@@ -230,8 +244,8 @@ class BlockManager:
         tables = sequence._holding(operation).tables
         for group, table, count in zip(ledger.groups, tables, held, strict=True):
             slots = group.held_slots(table, length)
-            for layer, pool in group.pools.items():
-                k, v = contents[layer]
+            for key, pool in group.pools.items():
+                k, v = contents[layer_of(key)]
                 last = slice(len(k) - count, None)
                 pool.write(k[last], None if v is None or pool.latent else v[last], slots)
                 pool.eval()
@@ -246,8 +260,8 @@ class BlockManager:
             )
         self._ledger.claim()
         self._ledger.flush()
-        pools = [group.pools[layer] for group in self._ledger.groups if layer in group.pools]
-        return list(pools[0]._arrays) if pools else []
+        pools = (group.pools.get(key) for group in self._ledger.groups for key in (layer, ~layer))
+        return [array for pool in pools if pool for array in pool._arrays]
 
     def shrink(self) -> None:
         """Returns the memory of all free blocks, by moving the others together."""

@@ -116,8 +116,13 @@ class PagedSequence:
             self._ledger.drop_failed()
         group, table = self._in_layer("PagedSequence.read", layer)
         self._ledger.flush()
-        pool = group.pools.get(layer) or group.pools.make(layer, 0)
-        return pool.gather(group.held_slots(table, len(self)))
+        slots, pool = group.held_slots(table, len(self)), group.pools.get(layer)
+        keys, values = (pool or group.pools.make(layer, 0)).gather(slots)
+        for recent, tail in self._holders(~layer):
+            if (count := min(len(self) - tail.start, group.hidden, len(slots))) > 0:
+                latest = recent.held_slots(tail, len(self))[-count:]
+                keys[-count:], values[-count:] = recent.pools[~layer].gather(latest)
+        return keys, values
 
     def positions(self, layer: int) -> mx.array:
         """The position of each token that :meth:`read` gives, int32 ``[tokens, Hkv]``."""
@@ -127,8 +132,12 @@ class PagedSequence:
 
     def layer_bytes(self, layer: int) -> int:
         """The blocks that it holds in a layer, shared or not."""
-        group, table = self._in_layer("PagedSequence.layer_bytes", layer)
-        return len(table.blocks) * group.layer_bytes[layer]
+        self._in_layer("PagedSequence.layer_bytes", layer)
+        return sum(
+            len(table.blocks) * group.layer_bytes[key]
+            for key in (layer, ~layer)
+            for group, table in self._holders(key)
+        )
 
     def free(self) -> None:
         """Gives the blocks back. Freeing twice is harmless; any other use is an error."""
@@ -150,10 +159,14 @@ class PagedSequence:
             raise RuntimeError(f"[{operation}] The sequence is lost: {self._key.loss}")
         return holding
 
+    def _holders(self, key: int) -> list[tuple[BlockGroup, BlockTable]]:
+        """The group that has a pool of that key, if there is one."""
+        pairs = zip(self._ledger.groups, self._ledger.holdings[self._key].tables, strict=True)
+        return [(group, table) for group, table in pairs if key in group.layer_bytes]
+
     def _in_layer(self, operation: str, layer: int) -> tuple[BlockGroup, BlockTable]:
-        groups = self._ledger.groups
-        for group, table in zip(groups, self._holding(operation).tables, strict=True):
-            if layer in group.layer_bytes:
-                return group, table
-        last = sum(len(group.layer_bytes) for group in groups) - 1
+        self._holding(operation)
+        if (holders := self._holders(layer)) and layer >= 0:
+            return holders[0]
+        last = max((key for group in self._ledger.groups for key in group.layer_bytes), default=-1)
         raise ValueError(f"[{operation}] layer must be 0 to {last}, but is {layer!r}.")

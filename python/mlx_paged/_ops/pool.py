@@ -10,6 +10,7 @@ from .._base.checks import expect_count, outside_tracing
 from .._base.errors import argument_error
 from .._base.extension import _ext
 from .._base.options import (
+    FOUR_BITS,
     CacheFormat,
     PoolAttentionOptions,
     PoolDtype,
@@ -22,7 +23,15 @@ from .._base.validation import USUAL_NAMES, BatchNames
 from . import attention, decode_step, scores, shared_prefix, writes
 
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
-_STORAGE_TYPES = {"int8": mx.int8, "fp8": mx.uint8}
+# Those of the keys and of the values.
+_STORAGE_TYPES = {
+    "int8": (mx.int8, mx.int8),
+    "fp8": (mx.uint8, mx.uint8),
+    "k8v4": (mx.int8, mx.uint32),
+    "int4": (mx.uint32, mx.uint32),
+}
+_CODES_PER_WORD = 8  # of four bits, in a uint32
+_FOUR_BIT_DIMS = 16
 _STORAGE_NAMES = ("k_cache", "v_cache", *CacheFormat.__annotations__)
 _MOST_SLOTS = 2**31 - 2
 
@@ -41,7 +50,9 @@ class KVPool:
         block_size: Tokens per block.
         v_head_dim: The head size of V. Default: ``head_dim``.
         kv_cache_dtype: ``"auto"`` stores ``dtype``. ``"int8"`` and ``"fp8"`` store a byte per
-            element and a scale per token and head, and need no calibration.
+            element and a scale per token and head. ``"int4"`` stores four bits, and ``"k8v4"``
+            int8 keys and 4-bit values; both take head sizes that are multiples of 16, and no
+            ``latent``. None needs calibration.
         latent: Stores only keys, whose first ``v_head_dim`` dims are the values. Writes then
             take ``v=None``.
     """
@@ -70,7 +81,8 @@ class KVPool:
         if kv_cache_dtype not in ("auto", *_STORAGE_TYPES):
             raise argument_error(
                 "KVPool",
-                f"kv_cache_dtype must be 'auto', 'int8' or 'fp8', but is {kv_cache_dtype!r}.",
+                f"kv_cache_dtype must be 'auto', 'int8', 'fp8', 'k8v4' or 'int4', "
+                f"but is {kv_cache_dtype!r}.",
             )
         block_size = expect_count(operation, "block_size", block_size, least=1)
         shape = (
@@ -88,11 +100,15 @@ class KVPool:
                 f"The values of a latent pool are part of its keys, so v_head_dim must be at most "
                 f"head_dim, {head_dim}, but is {v_head_dim}.",
             )
+        if kv_cache_dtype in FOUR_BITS:
+            _check_four_bits(kv_cache_dtype, head_dim, v_head_dim, latent)
         self._dtype, self._kv_cache_dtype = dtype, kv_cache_dtype
         self._latent_dims = v_head_dim if latent else None
-        stored = _STORAGE_TYPES.get(kv_cache_dtype, dtype)
+        stored = dict(zip("kv", _STORAGE_TYPES.get(kv_cache_dtype, (dtype, dtype)), strict=True))
         sizes = {"k": head_dim} if latent else {"k": head_dim, "v": v_head_dim}
-        planes = {f"{name}_cache": mx.zeros((*shape, dims), stored) for name, dims in sizes.items()}
+        planes = {
+            f"{name}_cache": _cache(shape, dims, stored[name]) for name, dims in sizes.items()
+        }
         if kv_cache_dtype != "auto":
             planes |= {f"{name}_scale": mx.zeros(shape, mx.float32) for name in sizes}
         self._names, self._arrays = tuple(planes), list(planes.values())
@@ -330,7 +346,7 @@ class KVPool:
         for name in _STORAGE_NAMES:
             if name in arguments:
                 raise ValueError(f"[{operation}] A pool keeps its own {name}, so it takes none.")
-        # The kernels check types against a float cache, but an 8-bit one would take any.
+        # The kernels check types against a float cache, but a quantised one would take any.
         name = "q" if "q" in arguments else "k"
         rows = arguments.get(name)
         if isinstance(rows, mx.array) and rows.dtype != self._dtype:
@@ -348,12 +364,19 @@ class KVPool:
             arguments["v_head_dim"] = self._latent_dims
         return arguments
 
-    def _decode(self, q: mx.array, arguments: Arguments) -> mx.array:
-        """`step` on `[S, heads, 1, D]`, for the block manager, whose indices need no checks."""
+    def _decode(self, q: mx.array, arguments: Arguments) -> list[mx.array]:
+        """`step` on `[S, heads, 1, D]`, for the block manager, whose indices need no checks.
+
+        With `write_lens`, those lengths place the new tokens, and the results are `_attend`'s two.
+        """
         arguments["q"] = q
         self._add_storage(arguments)
-        out, *self._arrays = _ext.step("KVPool.step", arguments, pooled=True, has_token_axis=True)
-        return out
+        results: list[mx.array] = _ext.step(
+            "KVPool.step", arguments, pooled=True, has_token_axis=True
+        )
+        count = len(self._arrays)
+        self._arrays = results[-count:]
+        return results[:-count]
 
     def _move_tokens(self, sources: mx.array, targets: mx.array) -> None:
         """Copies stored bytes between `[Hkv, moves]` slots, each head its own.
@@ -381,6 +404,25 @@ class KVPool:
         count = len(self._arrays)
         self._arrays = results[-count:]
         return results[:-count]
+
+
+def _cache(shape: tuple[int, ...], dims: int, stored: mx.Dtype) -> mx.array:
+    return mx.zeros((*shape, dims // _CODES_PER_WORD if stored == mx.uint32 else dims), stored)
+
+
+def _check_four_bits(name: str, head_dim: int, v_head_dim: int, latent: bool) -> None:
+    if latent:
+        raise argument_error(
+            "KVPool",
+            f"kv_cache_dtype={name!r} cannot store a latent cache: four bits need a rotation, "
+            "which would mix its values with its other dims. Use 'fp8'.",
+        )
+    if head_dim % _FOUR_BIT_DIMS or v_head_dim % _FOUR_BIT_DIMS:
+        raise argument_error(
+            "KVPool",
+            f"kv_cache_dtype={name!r} needs head sizes that are multiples of {_FOUR_BIT_DIMS}, but "
+            f"those of K and V are {head_dim} and {v_head_dim}. Use 'int8'.",
+        )
 
 
 def _resized(cache: mx.array, num_blocks: int) -> mx.array:

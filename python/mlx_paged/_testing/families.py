@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from .._base.options import PoolDtype
 from .._ops import attention as _attention
 from .._ops import decode_step, planning, scores, writes
 from .._ops import pool as _pool
@@ -17,6 +18,7 @@ from .problems import (
     compare,
     compare_index_scores,
     compare_lse,
+    in_four_bits,
     pack_keys,
     quantised,
     random_problem,
@@ -140,6 +142,21 @@ def int8_pool() -> None:
     pool = _pool.KVPool(1, 2, 96, dtype=mx.float32, kv_cache_dtype="int8")
     pool.write(mx.array(rows[0]), mx.array(rows[1]), mx.arange(9))
     np.testing.assert_allclose(to_numpy(mx.stack(list(pool.gather(mx.arange(9))))), rows, atol=0.05)
+
+
+def four_bit_pools(stored: PoolDtype) -> None:
+    for batch, heads in [((_DECODES,), 8), (_RAGGED, 4)]:
+        plain = random_problem(*batch, dtype=mx.bfloat16, heads=heads, head_dim=128)
+        pool, problem = in_four_bits(plain, stored)
+        q, _, _, tables, lengths = problem.arrays
+        problem.compare(pool.attend(q, tables, lengths, **problem.options))
+    rows = mx.array(np.random.default_rng(0).standard_normal((9, 2, 128))).astype(pool.dtype)
+    pool.write(rows, rows, mx.arange(9))
+    for gathered in pool.gather(mx.arange(9)):
+        # Four bits lose about a tenth of a row.
+        np.testing.assert_array_less(
+            reference.relative_error(to_numpy(gathered), to_numpy(rows)), 0.16
+        )
 
 
 def paddle_cache() -> None:
@@ -266,6 +283,8 @@ FAMILIES: dict[str, Callable[[], None]] = {
     "latent caches": latent_caches,
     "8-bit caches": eight_bit_caches,
     "int8 pool": int8_pool,
+    "int4 pool": functools.partial(four_bit_pools, "int4"),
+    "k8v4 pool": functools.partial(four_bit_pools, "k8v4"),
     "Paddle's int8 cache": paddle_cache,
     "fused decode step": fused_step,
     "infinite rotary periods": functools.partial(fused_step, [3.0, 700.0, np.inf, np.inf] * 8),

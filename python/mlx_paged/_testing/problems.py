@@ -7,6 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from .._base.options import PoolDtype
+from .._ops.pool import KVPool
 from . import reference
 from .reference import Floats
 
@@ -210,3 +212,34 @@ def pack_keys(k_cache: mx.array, x: int | None = None) -> mx.array:
 def stored_as(cache: mx.array, first: int, second: int) -> mx.array:
     """A view with the same contents, whose memory has the two axes swapped."""
     return mx.contiguous(cache.swapaxes(first, second)).swapaxes(first, second)
+
+
+def stored_rows(pool: KVPool) -> list[Floats]:
+    """The keys and the values that a pool of four bits stands for, `[blocks, Hkv, slots, D]`."""
+    caches = []
+    for cache, scales in zip(pool._arrays[:2], pool._arrays[2:], strict=True):
+        if cache.dtype == mx.int8:
+            rows = to_numpy(cache) @ reference.rotation(cache.shape[3], is_signed=False).T
+        else:
+            rows = reference.decode_int4(np.array(cache).view(np.uint8))
+        caches.append(rows * to_numpy(scales)[..., None])
+    return caches
+
+
+def in_four_bits(problem: Problem, kv_cache_dtype: PoolDtype) -> tuple[KVPool, Problem]:
+    """A pool with the problem's caches, and the problem of what that pool has made of them."""
+    assert problem.v_cache is not None
+    blocks, heads, size, dims = problem.k_cache.shape
+    pool = KVPool(
+        blocks,
+        heads,
+        dims,
+        dtype=problem.q.dtype,
+        block_size=size,
+        v_head_dim=problem.v_cache.shape[3],
+        kv_cache_dtype=kv_cache_dtype,
+    )
+    k, v = (cache.swapaxes(1, 2).flatten(0, 1) for cache in (problem.k_cache, problem.v_cache))
+    pool.write(k, v, mx.arange(blocks * size))
+    k, v = (mx.array(cache.astype(np.float32)) for cache in stored_rows(pool))
+    return pool, dataclasses.replace(problem, k_cache=k, v_cache=v)

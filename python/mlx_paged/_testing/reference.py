@@ -237,6 +237,38 @@ def encode_bytes(values: Floats, kv_cache_dtype: str) -> Ints:
     return (codes + 128).astype(np.uint8) if kv_cache_dtype == "uint8" else codes.astype(np.int8)
 
 
+def rotation(dims: int, is_signed: bool) -> Floats:
+    """The matrix that a pool multiplies a row by, from the right, before it stores integers."""
+    size, places = 2 ** (dims.bit_length() - 1), np.arange(dims, dtype=np.uint32)
+    hadamard = np.ones((1, 1))
+    while len(hadamard) < size:
+        hadamard = np.kron([[1, 1], [1, -1]], hadamard) / np.sqrt(2)
+    mixed = (places + 1) * np.uint32(2654435761)
+    is_flipped = (mixed ^ mixed >> 15) * np.uint32(2246822519) >> 31
+    matrix = np.diag(1 - 2.0 * is_flipped * is_signed)
+    matrix[:, :size] = matrix[:, :size] @ hadamard
+    if size < dims:
+        matrix *= 1 - 2.0 * (places * places * np.uint32(2654435761) >> 31)
+        matrix[:, -size:] = matrix[:, -size:] @ hadamard
+    return matrix
+
+
+def encode_int4(rows: Floats) -> tuple[Ints, Floats]:
+    """The bytes and the scales of rows that are finite and not zero."""
+    rotated = rows @ rotation(rows.shape[-1], is_signed=True)
+    steps = 0.3352 * np.sqrt(np.mean(rotated**2, axis=-1, keepdims=True))
+    codes = np.clip(np.floor(rotated / steps) + 8, 0, 15).astype(np.uint8)
+    scales = np.linalg.norm(rows, axis=-1) / np.linalg.norm(codes - 7.5, axis=-1)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales
+
+
+def decode_int4(stored: Ints) -> Floats:
+    """The rows that those bytes stand for, before their scales."""
+    levels = np.stack([stored & 15, stored >> 4], axis=-1).reshape(*stored.shape[:-1], -1) - 7.5
+    rows: Floats = levels @ rotation(levels.shape[-1], is_signed=True).T
+    return rows
+
+
 def write_int8_cache_kv(
     k: Floats, v: Floats, cache_kv: Ints, x: int
 ) -> tuple[Ints, list[NDArray[np.float32]]]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from .._kv.batch import narrowest
+from .._base.options import FOUR_BITS
 from .._kv.eviction import refuse_positional
+from .._kv.group_step import narrowest
 from . import _dense, _masks
 from ._rows import Rows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as, rounded
@@ -114,6 +115,8 @@ class PagedCache:
             options.update(mask=_masks.by_position(mask, step, sequences), causal=False)
         elif mask is not None or (
             not options
+            # A gathered copy is at full size, and only its last query has its recent tokens.
+            and self.rows.installation.manager.kv_cache_dtype not in FOUR_BITS
             and _dense.is_faster(sequences, self.spec, step, queries, window, sinks is not None)
         ):
             if batch.evicts(layer):

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx.nn.layers.base import Module
 
 from .._base.errors import argument_error, detail_of
-from .._base.options import PoolDtype
+from .._base.options import FOUR_BITS, PoolDtype
 from .._kv.eviction import Eviction
 from .._kv.layer_spec import LayerSpec
 from .._kv.manager import BlockManager
@@ -44,8 +44,8 @@ def install(
 
     Args:
         model: From ``mlx_lm.load``, in the type that it will run in.
-        kv_cache_dtype: ``"auto"`` for the model's type, ``"int8"`` or ``"fp8"``. With latent
-            attention, prefer ``"fp8"`` to ``"int8"``.
+        kv_cache_dtype: ``"auto"`` for the model's type, ``"int8"``, ``"fp8"``, ``"k8v4"`` or
+            ``"int4"``. Latent and sparse attention take no 4 bits, and are best with ``"fp8"``.
         block_size: Tokens per block.
         max_bytes: The most that the paged layers and recurrent states may hold together. Past it,
             :class:`OutOfBlocksError` is raised. Default: as for :class:`BlockManager`.
@@ -67,7 +67,7 @@ def install(
         "eviction": eviction,
     }
     try:  # on a made-up layer, so that bad options are refused whatever the model is
-        BlockManager([LayerSpec(1, 8, dtype=mx.float32)], **options)
+        BlockManager([LayerSpec(1, 16, dtype=mx.float32)], **options)
     except (TypeError, ValueError) as error:
         raise argument_error("lm.install", detail_of(error), type(error)) from None
 
@@ -76,7 +76,13 @@ def install(
     try:
         found = survey(model, blank, evicts)
         options["states"] = found.states
-        manager = _sharding.make_manager(model, list(found.specs.values()), options)
+        if found.has_indexer and kv_cache_dtype in FOUR_BITS:
+            detail = f"Sparse attention takes no kv_cache_dtype={kv_cache_dtype!r}. Use 'fp8'."
+            raise argument_error("lm.install", detail)
+        try:
+            manager = _sharding.make_manager(model, list(found.specs.values()), options)
+        except ValueError as error:  # a format that does not suit these layers
+            raise argument_error("lm.install", detail_of(error)) from None
         handle = Handle(model, blank, found, manager, evicts)
         handle._manager_options = options
     finally:

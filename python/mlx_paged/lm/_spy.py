@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from .._base.errors import detail_of
-from .._kv.batch import narrowest
+from .._kv.group_step import narrowest
 from .._kv.layer_spec import LayerSpec
 from .._kv.pools import Pools
 from ._adapters.adapter import Adapter, Forward, Tracer, cache_among

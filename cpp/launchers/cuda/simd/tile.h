@@ -46,6 +46,16 @@ METAL_FUNC uint pair_of_bytes(Element first, Element second, uint flip, uint upp
   return __byte_perm(bytes, upper, 0x4140 + first.byte % 2 * 0x0002 + second.byte % 2 * 0x0200);
 }
 
+METAL_FUNC uint spread_bytes(Element first, Element second) {
+  return __byte_perm(first.word, second.word, first.byte + (4 + second.byte) * 0x100);
+}
+
+// With two constants, the compiler would take two instructions.
+METAL_FUNC uint masked_or(uint word, uint mask, uint others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(others));
+  return word;
+}
+
 #if __CUDA_ARCH__ >= 890
 #define HAS_FP8_CONVERSION
 METAL_FUNC half2 decode_fp8(Element first, Element second) {
@@ -61,21 +71,33 @@ METAL_FUNC half2 decode_fp8(Element first, Element second) {
 #endif
 
 #define HAS_BFLOAT_CONVERSION
-// A bfloat of 128 has room for a byte's seven low bits. Its top bit chooses what to subtract.
+// T must be bfloat, but it is named for all types.
 template <typename T>
-METAL_FUNC vec<T, 2> decode_integers_as(Element first, Element second, bool is_signed) {
+METAL_FUNC vec<T, 2> sum_of_bfloats(uint first, uint second) {
   vec<T, 2> result;
   if constexpr (sizeof(T) == 2) {
-    const uint bytes = __byte_perm(first.word, second.word, first.byte + (4 + second.byte) * 0x100);
-    uint low, offset, sum;
-    asm("lop3.b32 %0, %1, 0x007f007f, %2, 0xea;" : "=r"(low) : "r"(bytes), "r"(0x43004300));
-    asm("lop3.b32 %0, %1, 0x00800080, %2, 0x6a;"
-        : "=r"(offset)
-        : "r"(bytes), "r"(is_signed ? 0xc300c300 : 0xc380c380));
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(low), "r"(0x3f803f80), "r"(offset));
+    uint sum;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(first), "r"(0x3f803f80), "r"(second));
     result = as_type<vec<T, 2>>(sum);
   }
   return result;
+}
+
+// A bfloat of 128 has room for a byte's seven low bits. Its top bit chooses what to subtract.
+template <typename T>
+METAL_FUNC vec<T, 2> decode_integers_as(Element first, Element second, bool is_signed) {
+  const uint bytes = spread_bytes(first, second);
+  uint offset;
+  asm("lop3.b32 %0, %1, 0x00800080, %2, 0x6a;"
+      : "=r"(offset)
+      : "r"(bytes), "r"(is_signed ? 0xc300c300 : 0xc380c380));
+  return sum_of_bfloats<T>(masked_or(bytes, 0x007f007f, 0x43004300), offset);
+}
+
+// As `levels_at_bit_1` in formats.h, under the exponent of 64.
+template <typename T>
+METAL_FUNC vec<T, 2> levels_at_bit_1_as(uint codes) {
+  return sum_of_bfloats<T>(masked_or(codes, 0x001e001e, 0x42804280), 0xc28fc28f);
 }
 
 template <typename T>
@@ -108,6 +130,12 @@ METAL_FUNC uint shared_address(const void* pointer) {
 
 METAL_FUNC void start_copy(uint4* target, const uint4* source) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(target)),
+               "l"(source)
+               : "memory");
+}
+
+METAL_FUNC void start_copy(uint2* target, const uint2* source) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8;" ::"r"(shared_address(target)),
                "l"(source)
                : "memory");
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..ledger import Key, Ledger
 from ..manager import BlockManager
+from ..recent import RecentGroup
 from ..tokens import Tokens
 from .checkpoint import Header
 from .chunk_file import FORMAT, Arrays
@@ -34,6 +35,8 @@ class Layout:
         groups = self._ledger.groups
         self.full = next((i for i, group in enumerate(groups) if group.window is None), None)
         self.windows = [i for i, group in enumerate(groups) if group.window is not None]
+        # These windows are only copies, so a prefix can go on without them.
+        self.recents = [i for i, group in enumerate(groups) if isinstance(group, RecentGroup)]
         self.token_bytes = [group.block_bytes // group.block_size for group in groups]
         self.record_tokens = list(map(_record_tokens, self.token_bytes))
         self._digest = hashlib.sha256(_description(manager, namespace).encode()).digest()

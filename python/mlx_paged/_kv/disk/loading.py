@@ -100,6 +100,9 @@ def fill(
             for span in layout.window_spans(header)
         )
         starts, bundle_bytes = header.starts, sum(array.nbytes for array in header.arrays)
+    starts = list(starts)
+    for group in layout.recents:  # the next step rebuilds what they lack
+        starts[group] = min(starts[group], plan.length) if header else plan.length
     manager._budget.allocate(operation, key, plan.length, starts, bundle_bytes)
     ledger.finish_writes()
     states, arrays = _copy_records(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..blocks import BlockTable
 from ..sequence import PagedSequence
 from ..tokens import CHECKPOINT_INTERVAL, Tokens
 from . import checkpoint, index
@@ -38,13 +39,14 @@ class Save:
         self._sequence, ledger = sequence, sequence._ledger
         ledger.finish_writes()
         holding, length = sequence._holding("PrefixCache.insert"), len(tokens)
-        self._needs_checkpoint = bool(holding.arrays or layout.windows or ledger.states.specs)
+        has_windows = layout.windows != layout.recents
+        self._needs_checkpoint = bool(holding.arrays or has_windows or ledger.states.specs)
 
-        starts = [table.start for table in holding.tables]
+        starts = [min(table.start, length) for table in holding.tables]
         for at, group in enumerate(ledger.groups):
             if group.window:
                 starts[at] = max(starts[at], length - group.window + 1 - _WINDOW_MARGIN)
-                shortest = max(shortest, starts[at] + group.window - 1 if starts[at] else 0)
+                shortest = max(shortest, group.shortest_length(BlockTable(start=starts[at])))
         arrays = [array for bundle in holding.bundles for array in bundle.arrays]
         own_names = holding.arrays.names if holding.arrays else ()
         names = [*[None] * (len(arrays) - len(own_names)), *own_names]
@@ -69,7 +71,7 @@ class Save:
         records: Records = {}
         for run in runs:
             records |= self._records_of(run)
-        if self._needs_checkpoint or runs[-1].needs_checkpoint:
+        if self._needs_checkpoint or runs[-1].needs_checkpoint or self._layout.recents:
             records |= self._checkpoint_records()
             for key in self._landmark_keys(runs[:-1]):
                 records.setdefault(key)

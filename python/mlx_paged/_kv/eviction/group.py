@@ -28,6 +28,7 @@ _NO_HISTORY = _History()
 
 class EvictingGroup(BlockGroup):
     evicts = True
+    is_regular = False
 
     def __init__(self, pools: Pools, layout: Layout) -> None:
         super().__init__(pools)
@@ -41,7 +42,11 @@ class EvictingGroup(BlockGroup):
         self._rewritten = range(first, self._dropped_from)
 
     def shortest_length(self, table: BlockTable) -> int:
-        return table.start + self.layout.boundary if table.start else 0
+        # The hidden slots must hold the latest tokens, and so none that was chosen.
+        return table.start + self.layout.boundary + self.hidden if table.start else 0
+
+    def is_irregular(self, growths: list[Growth]) -> bool:
+        return any(length - table.start >= self.layout.budget for table, length, _ in growths)
 
     def max_growth(self, length: int, final_length: int, longest_step: int) -> int:
         if final_length <= self.layout.budget:

@@ -7,8 +7,8 @@ import mlx.core as mx
 
 from ..._base.options import supported_by
 from ..._base.types import Stream
-from ..batch import GroupStep, Rows
 from ..blocks import Growth
+from ..group_step import GroupStep, Rows
 from ..pools import Writes
 from .group import EvictingGroup
 from .queries import Call, QuerySpan
@@ -46,10 +46,15 @@ class EvictingStep(GroupStep):
         return result
 
     def decode(
-        self, layer: int, q: mx.array, window: int | None, options: dict[str, Any]
-    ) -> mx.array:
+        self,
+        layer: int,
+        q: mx.array,
+        window: int | None,
+        options: dict[str, Any],
+        return_lse: bool = False,
+    ) -> Any:
         refuse_positional("BatchStep.attend", layer, window=window)
-        result = super().decode(layer, q, window, options)
+        result = super().decode(layer, q, window, options, return_lse)
         self.note_queries(layer, q, options)
         return result
 

@@ -31,30 +31,34 @@ def empty_the_kernels(metal: Path) -> None:
 
 
 def attend(family: Family) -> mx.array:
-    """Calls attention on arrays laid out as a pool's. Only their shapes matter to the host."""
-    shape, blocks = family.shape, (2, _KV_HEADS, _BLOCK_SIZE)
+    """Calls attention on a pool. Only the arrays' shapes matter to the host."""
+    shape = family.shape
     dtype = mx.float32 if family.format == "float32" else mx.float16
-    stored = {"int8": mx.int8, "fp8": mx.uint8}.get(family.format, dtype)
+    stored: Any = "auto" if family.format.startswith("float") else family.format
+    pool = mp.KVPool(
+        2,
+        _KV_HEADS,
+        family.head_size,
+        dtype=dtype,
+        block_size=_BLOCK_SIZE,
+        v_head_dim=family.latent_dims,
+        kv_cache_dtype=stored,
+        latent=family.latent_dims is not None,
+    )
     tokens = shape.sequences * shape.queries
 
     def array(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
         return mx.contiguous(mx.zeros(shape, dtype))
 
-    options: dict[str, Any] = {"v_head_dim": family.latent_dims}
-    if stored != dtype:
-        scales = array(blocks, mx.float32)
-        options |= {"kv_cache_dtype": family.format, "k_scale": scales}
-        options["v_scale"] = None if family.latent_dims else scales
+    options: dict[str, Any] = {}
     if mask_type := {"bool mask": mx.bool_, "float mask": dtype}.get(shape.option):
         options["mask"] = array((tokens, 1, _CONTEXT), mask_type)
     if shape.option == "key_indices":
         options["key_indices"] = array((tokens, 1, _CONTEXT // 2), mx.int32)
     if shape.queries > 1:
         options["cu_seqlens_q"] = mx.arange(0, tokens + 1, shape.queries)
-    out: mx.array = mp.paged_attention(
+    out: mx.array = pool.attend(
         array((tokens, _KV_HEADS * shape.group, family.head_size), dtype),
-        array((*blocks, family.head_size), stored),
-        None if family.latent_dims else array((*blocks, family.head_size), stored),
         array((shape.sequences, _CONTEXT // _BLOCK_SIZE), mx.int32),
         mx.array([_CONTEXT] * shape.sequences),
         **options,

@@ -7,7 +7,7 @@ HEAD_SIZES = (64, 128, 256, 512)
 _LATENT_HEAD, _LATENT_VALUES = 576, 512
 
 # Spill stores in a step of 16 keys. Other formats, and options, are shown and have no limit.
-_MOST_STORES = {"float16": 0, "int8": 8, "fp8": 8}
+_MOST_STORES = {"float16": 0, "int8": 8, "fp8": 8, "k8v4": 8, "int4": 8}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ _OPTION_SHAPES = (
 
 @dataclass(frozen=True)
 class Family:
-    format: str  # of the cache; queries are float16 for the 8-bit ones
+    format: str  # of the cache; queries are float16 for the quantised ones
     head_size: int
     shape: Shape
 
