@@ -137,7 +137,7 @@ def compare_memory(formats: list[str], tokens: int, chunk: int) -> list[Target]:
 
 
 def speed_targets(name: str, times: dict[str, float]) -> list[Target]:
-    wanted = {
+    wanted: dict[str, list[tuple[str, str, float]]] = {
         "decode": [("int4", "auto", 2), ("k8v4", "int8", 1)],
         "prompt": [("int4", "auto", 0.75), ("k8v4", "auto", 0.75)],
     }

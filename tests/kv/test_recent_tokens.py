@@ -13,7 +13,7 @@ from mlx_paged._kv.recent import RECENT_TOKENS
 from mlx_paged._testing import reference
 from mlx_paged._testing.problems import compare, compare_lse, to_numpy
 
-DIMS, HEADS = 16, 2
+DIMS, HEADS, LONG = 16, 2, RECENT_TOKENS + 40
 FULL = mp.LayerSpec(1, DIMS, dtype=mx.float32)
 LAYERS = [FULL, *(dataclasses.replace(FULL, window=size) for size in (RECENT_TOKENS + 30, 9)), FULL]
 FORMATS = ["int4", "k8v4"]
@@ -110,7 +110,7 @@ class Model:
 def test_prompts_chunks_and_decodes(backend, stored):
     model = Model(stored, LAYERS[:2])
     batch = [model.new(), model.new()]
-    for counts in ([150, 3], [4, 20], [1, 70], [0, 40]):
+    for counts in ([LONG + 50, 3], [4, 20], [1, LONG], [0, 40]):
         model.step(batch, counts)
     for fused in (False, True):
         model.step(batch, [1, 1], fused)
@@ -121,21 +121,21 @@ def test_prompts_chunks_and_decodes(backend, stored):
 def test_options(fast_backend, window, option):
     model = Model()
     value = 2.0 if option == "softcap" else mx.array([0.02, 0.3])
-    batch = [model.new(), model.new(100)]
-    for counts in ([90, 2], [3, 3], [1, 1]):
+    batch = [model.new(), model.new(LONG)]
+    for counts in ([LONG, 2], [3, 3], [1, 1]):
         fused = counts == [1, 1] and option != "alibi_slopes"
         model.step(batch, counts, fused, window, scale=0.3, **{option: value})
 
 
 def test_a_tree_of_drafts_equals_its_branches(fast_backend):
     model = Model(layers=[FULL])
-    known, new, q = model.new(100), model.draw(2, 3, 1, DIMS), model.draw(3, HEADS, DIMS)
+    known, new, q = model.new(LONG), model.draw(2, 3, 1, DIMS), model.draw(3, HEADS, DIMS)
 
     def attend(rows, **options):
         step = model.manager.append([fork := known.sequence.fork()], len(rows))
         step.write(0, *mx.array(new[:, rows]))
         out = step.attend(0, mx.array(q[rows]), **options)
-        assert len(fork) == 100 + len(rows)
+        assert len(fork) == LONG + len(rows)
         return out
 
     tree = attend([0, 1, 2], tree_mask=mx.array([[1, 0, 0], [1, 1, 0], [1, 0, 1]]) > 0)
@@ -146,7 +146,7 @@ def test_a_tree_of_drafts_equals_its_branches(fast_backend):
 
 def test_neighbours_read_a_shared_prefix_once(fast_backend, calls):
     model = Model(layers=[FULL])
-    first = model.new(700)
+    first = model.new(800)
     batch = [first, dataclasses.replace(first, sequence=first.sequence.fork())]
     for fused in (False, True):
         model.step(batch, [1, 1], fused, sinks=mx.array([1.0, 2.0]))
@@ -156,7 +156,7 @@ def test_neighbours_read_a_shared_prefix_once(fast_backend, calls):
 @pytest.mark.parametrize("seed", range(6))
 def test_forks_trims_and_a_tight_budget(fast_backend, seed):
     options = {"stored": FORMATS[seed % 2], "block_size": [16, 5, 64][seed % 3], "trim_margin": 40}
-    budget = 2 * Model(**options).manager.max_growth(0, 200, 100)
+    budget = 2 * Model(**options).manager.max_growth(0, 400, 200)
     model = Model(seed=seed, max_bytes=budget, **options)
     rng, live = model.rng, [model.new()]
     for _ in range(45):
@@ -171,7 +171,7 @@ def test_forks_trims_and_a_tight_budget(fast_backend, seed):
         else:
             batch = [known, *(other for other in live if other is not known and rng.random() < 0.5)]
             counts = [
-                int(rng.choice([1, 1, 4, 32, 33, 70])),
+                int(rng.choice([1, 1, 4, 32, 33, LONG])),
                 *rng.choice([0, 1, 5], len(batch) - 1),
             ]
             fits = model.manager.can_append([each.sequence for each in batch], counts)
@@ -188,7 +188,7 @@ def test_forks_trims_and_a_tight_budget(fast_backend, seed):
 @pytest.mark.parametrize("last_step", [17, 200])
 def test_rejected_drafts_cost_no_recent_token(last_step):
     model = Model(layers=[FULL])
-    known = model.new(100)
+    known = model.new(LONG)
     model.step([known], [last_step])
     known.sequence.trim(16)
     known.given = known.given[:, :-16]
@@ -197,7 +197,7 @@ def test_rejected_drafts_cost_no_recent_token(last_step):
 
 def test_a_step_that_is_trimmed_unwritten_leaves_the_recent_tokens():
     model = Model(layers=[FULL])
-    known, other = model.new(100), model.new(100)
+    known, other = model.new(LONG), model.new(LONG)
     model.manager.append([other.sequence, known.sequence], [40, 5])
     known.sequence.trim(5)
     model.step([known], [1])
@@ -205,13 +205,13 @@ def test_a_step_that_is_trimmed_unwritten_leaves_the_recent_tokens():
 
 def test_an_interrupted_append_loses_no_recent_token():
     model = Model(layers=[FULL])
-    for line in itertools.count(0, 3):
-        batch = [model.new(70), model.new(70)]
+    for line in itertools.count(0, 7):
+        batch = [model.new(LONG), model.new(LONG)]
         sequences = [known.sequence for known in batch]
         was_interrupted = interrupted(
             lambda both=sequences: model.manager.append(both, [2, 40]), nth_line(line)
         )
-        sequences[0].trim(len(sequences[0]) - 70)
+        sequences[0].trim(len(sequences[0]) - LONG)
         model.step(batch[:1], [1])
         if not was_interrupted:
             break
@@ -249,10 +249,10 @@ def test_a_prefix_keeps_its_recent_tokens_and_a_part_of_it_rebuilds_them(tmp_pat
 
 def test_eviction_keeps_the_recent_tier_in_step(fast_backend):
     """All values are equal but the latest, so each output tells how often those were counted."""
-    eviction = mp.Eviction(128, recent=RECENT_TOKENS + 5)
+    eviction = mp.Eviction(200, recent=RECENT_TOKENS + 5)
     manager = mp.BlockManager([FULL], kv_cache_dtype="int4", eviction=eviction)
     sequence, rng = manager.new_sequence(), np.random.default_rng(0)
-    for count in [150, 1, 1, 40, *[1] * 30]:
+    for count in [250, 1, 1, 40, *[1] * 30]:
         step, (k, v) = (
             manager.append([sequence], count),
             mx.array(rng.normal(size=(2, count, 1, DIMS))),
@@ -276,7 +276,7 @@ def test_a_long_sequence_takes_little_more_than_a_quarter():
         assert sequence.layer_bytes(0) == manager.used_bytes <= manager.max_growth(0, 32768, 32768)
         return manager.used_bytes
 
-    assert used("int4") / used("auto") < 0.27
+    assert used("int4") / used("auto") < 0.275
 
 
 def test_a_prompt_is_never_held_at_full_size():

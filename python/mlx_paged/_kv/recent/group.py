@@ -12,8 +12,9 @@ from ..blocks import BlockGroup, BlockTable, Growth
 from ..pools import Pools, Writes
 from ..window import WindowGroup
 
-# Each query sees so many tokens unquantised, its own included.
-RECENT_TOKENS = 64
+# Each query sees so many tokens unquantised, its own included. With half as many, int4 moves
+# a small model's predictions a third further.
+RECENT_TOKENS = 128
 
 # So many tokens can be trimmed at no loss, which covers rejected drafts.
 _LEAST_MARGIN = 16

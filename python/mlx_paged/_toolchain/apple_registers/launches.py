@@ -19,10 +19,11 @@ _LAUNCH = re.compile(
 
 
 def of_families(metal: Path, names: Sequence[str]) -> dict[str, list[Instantiation]]:
-    """Returns each family's kernels that read the cache. Planners and reduces have no key loop."""
+    """Returns each family's kernels that read the cache. The others have no key loop."""
 
     def reads_cache(launch: Instantiation) -> bool:
-        return any("cache" in buffer.name for buffer in find_kernel(metal, launch.name)[1].buffers)
+        buffers = find_kernel(metal, launch.name)[1].buffers
+        return any("cache" in buffer.name and "const" in buffer.type for buffer in buffers)
 
     launches = parse_log(_dry_run(metal, names))
     for name in names:
