@@ -50,6 +50,7 @@ PROMPT = Shape(1, 6000, 6000) if ON_GPU else Shape(1, 1024, 1024)
 SHAPES = {
     "decode": DECODE,
     "prompt": PROMPT,
+    "long prompt": Shape(1, 32 * K, 32 * K) if ON_GPU else Shape(1, 4 * K, 4 * K),
     "chunk": Shape(1, 30000, 2048) if ON_GPU else Shape(1, 8 * K, 64),
     "drafts": DECODE._replace(queries=4),
     "one sequence": Shape(1, 32 * K),
@@ -141,6 +142,7 @@ def speed_targets(name: str, times: dict[str, float]) -> list[Target]:
         "decode": [("int4", "auto", 2), ("k8v4", "int8", 1)],
         "prompt": [("int4", "auto", 0.75), ("k8v4", "auto", 0.75)],
     }
+    wanted["long prompt"] = wanted["prompt"]
     if not ON_GPU:
         wanted = {"decode": [("int4", "auto", 1), ("k8v4", "auto", 1)]}
     return [

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <bit>
 
+#include "gpu/features.h"
 #include "gpu/operations.h"
 #include "metal/shared/sequence.h"
 
@@ -36,6 +38,20 @@ void launch_over_heads(
       kernel, params, buffers, params.num_tokens, ceil_div(heads, kernel.threads / kSimdSize));
 }
 
+void rotate_rows(
+    Queue& queue, const TokenParams& params, const mx::array& q, const mx::array& out) {
+  const int dims = params.q.head_dim;
+  const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
+    return simple_kernel(
+        "write/rotate_rows.h", "rotate_rows", threads,
+        {{constant::query_load_bytes, load_bytes(q, params.q.rows)}}, q.dtype(), dims);
+  });
+  const int lanes = params.q.num_heads * (dims / rotated_dims_per_lane(dims));
+  queue.launch(
+      kernel, params, Buffers().read(q).write(out), params.num_tokens,
+      ceil_div(lanes, kernel.threads));
+}
+
 } // namespace
 
 void store_tokens(
@@ -44,6 +60,10 @@ void store_tokens(
     const TokenParams& params,
     const TokenArrays& arrays,
     const std::optional<mx::array>& q_out) {
+  // Without keys or values, q is here only to be rotated.
+  if (!arrays.k && !arrays.v && std::has_single_bit<unsigned>(params.q.head_dim)) {
+    return rotate_rows(queue, params, *arrays.q, *q_out);
+  }
   const Access scales = params.finds_scales ? Access::write : Access::read;
   launch_over_heads(
       queue, "store_tokens", type, params, arrays,

@@ -23,11 +23,11 @@ int alignment(const mx::array& array, std::initializer_list<int64_t> strides) {
   return int(bits & -bits);
 }
 
+} // namespace
+
 int load_bytes(const mx::array& q, const RowStrides& at) {
   return at.dim == 1 ? alignment(q, {at.token, at.head}) : int(q.itemsize());
 }
-
-} // namespace
 
 int load_bytes(const mx::array& cache, const CacheLayout& at) {
   return at.dim_stride == 1 ? alignment(

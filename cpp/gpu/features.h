@@ -8,6 +8,7 @@ namespace mlx_paged::gpu {
 
 // The widest load of neighbouring dims that is aligned everywhere in the array.
 int load_bytes(const mx::array& cache, const CacheLayout& at);
+int load_bytes(const mx::array& q, const RowStrides& at);
 
 bool has_value_quads(const AttentionArrays& arrays, const AttentionParams& params);
 

@@ -68,21 +68,25 @@ void merge_states(
     const std::vector<mx::array>& states,
     const mx::array& out,
     const mx::array& lse) {
+  Buffers buffers;
+  for (const mx::array& array : states) {
+    buffers.read(array);
+  }
+  buffers.write(out).write(lse);
+  if (states.size() == 2) {
+    const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
+      return simple_kernel(
+          "attention/merge.h", "merge_attention_states", threads,
+          {{constant::part_groups, kFewestPartGroups}}, out.dtype());
+    });
+    return queue.launch(kernel, params, buffers, params.num_tokens, params.num_heads);
+  }
   const Kernel kernel = queue.fit(kDefaultThreads, [&](int threads) {
-    return simple_kernel(
-        "attention/merge.h", "merge_attention_states", threads,
-        {{constant::part_groups, kFewestPartGroups}}, out.dtype());
+    return simple_kernel("attention/merge.h", "merge_two_results", threads, {}, out.dtype());
   });
+  const int token_bytes = params.num_heads * params.value_dim * int(out.itemsize());
   queue.launch(
-      kernel, params,
-      Buffers()
-          .read(states[0])
-          .read(states[1])
-          .read(states.end()[-2])
-          .read(states.end()[-1])
-          .write(out)
-          .write(lse),
-      params.num_tokens, params.num_heads);
+      kernel, params, buffers, params.num_tokens, ceil_div(token_bytes, 16 * kernel.threads));
 }
 
 } // namespace mlx_paged::gpu

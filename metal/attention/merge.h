@@ -3,12 +3,11 @@
 #pragma once
 
 #include "attention/parts.h"
+#include "kv/formats.h"
 #include "shared/params.h"
 
 template <typename T>
 struct ResultParts {
-  const device T* first_output;
-  const device float* first_lse;
   const device T* outputs;
   const device float* lses;
   int64_t output_stride;
@@ -20,9 +19,7 @@ struct ResultParts {
   // Scores are counted from here, since an lse near the largest float would overflow in base 2.
   float base;
 
-  METAL_FUNC float lse_of(int part) const thread {
-    return (part == 0 ? first_lse : lses)[part * lse_stride];
-  }
+  METAL_FUNC float lse_of(int part) const thread { return lses[part * lse_stride]; }
 
   // All lanes call this.
   METAL_FUNC void find_base(int lane) thread {
@@ -35,7 +32,7 @@ struct ResultParts {
 
   METAL_FUNC Part load(int part, int first_dim) const thread {
     constexpr float kWeight = 1.0f / (1 << kHeadroomBits);
-    const device T* output = (part == 0 ? first_output : outputs) + part * output_stride;
+    const device T* output = outputs + part * output_stride;
     const float score = (lse_of(part) - base) * M_LOG2E_F;
     Part loaded;
     loaded.state =
@@ -49,16 +46,14 @@ struct ResultParts {
   }
 };
 
-// A threadgroup takes one row. State 0 has its own buffers, so that two results need no stacking.
+// A threadgroup takes one row.
 template <typename T, int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void merge_attention_states(
     const constant MergeParams& params [[buffer(0)]],
-    const device T* first_out [[buffer(1)]],
-    const device float* first_lse [[buffer(2)]],
-    const device T* outs [[buffer(3)]],
-    const device float* lses [[buffer(4)]],
-    device T* out [[buffer(5)]],
-    device float* lse [[buffer(6)]],
+    const device T* outs [[buffer(1)]],
+    const device float* lses [[buffer(2)]],
+    device T* out [[buffer(3)]],
+    device float* lse [[buffer(4)]],
     uint3 position [[threadgroup_position_in_grid]],
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
@@ -66,11 +61,9 @@ template <typename T, int NUM_THREADS>
   const int head = int(position.y);
   const int64_t in_outs = token * params.outs.token + head * params.outs.head;
   const int64_t in_lses = token * params.lses_token_stride + head * params.lses_head_stride;
-  ResultParts<T> parts = {first_out + in_outs,      first_lse + in_lses,
-                          outs + in_outs,           lses + in_lses,
-                          params.outs_state_stride, params.outs.dim,
-                          params.lses_state_stride, params.value_dim,
-                          params.num_states,        0.0f};
+  ResultParts<T> parts = {
+      outs + in_outs,           lses + in_lses,   params.outs_state_stride, params.outs.dim,
+      params.lses_state_stride, params.value_dim, params.num_states,        0.0f};
   parts.find_base(int(lane));
   const int64_t row = int64_t(token) * params.num_heads + head;
   for (int chunk = int(simdgroup); chunk * dims_per_simdgroup() < max(params.value_dim, 1);
@@ -80,5 +73,61 @@ template <typename T, int NUM_THREADS>
     if (chunk == 0 && lane == 0) {
       lse[row] = parts.base + (merged_lse + float(kHeadroomBits) * M_LN2_F);
     }
+  }
+}
+
+// The same for two results of attention, which are contiguous and aligned. That takes so little
+// work that a thread does it all for 16 bytes. The grid's x is the token.
+template <typename T, int NUM_THREADS>
+[[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void merge_two_results(
+    const constant MergeParams& params [[buffer(0)]],
+    const device T* first_out [[buffer(1)]],
+    const device float* first_lse [[buffer(2)]],
+    const device T* second_out [[buffer(3)]],
+    const device float* second_lse [[buffer(4)]],
+    device T* out [[buffer(5)]],
+    device float* lse [[buffer(6)]],
+    uint3 position [[threadgroup_position_in_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
+  typedef Format<T, kPlain> Plain;
+  constexpr int kDims = 16 / sizeof(T);
+  const uint first = (position.y * NUM_THREADS + thread_index) * kDims;
+  const int head = int(first / uint(params.value_dim));
+  if (head >= params.num_heads) {
+    return;
+  }
+  const int64_t first_row = int64_t(position.x) * params.num_heads;
+  const int64_t element = first_row * params.value_dim + first;
+
+  const float lses[2] = {first_lse[first_row + head], second_lse[first_row + head]};
+  const float highest = precise::max(precise::max(lses[0], lses[1]), kNoScore);
+  const float weights[2] = {
+      precise::exp2((lses[0] - highest) * M_LOG2E_F),
+      precise::exp2((lses[1] - highest) * M_LOG2E_F)};
+  const float sum = weights[0] + weights[1];
+
+  float2 merged[kDims / 2] = {};
+  UNROLL
+  for (int i = 0; i < 2; ++i) {
+    // A result without keys counts for nothing, whatever it holds.
+    if (lses[i] != -INFINITY) {
+      RawVector<Plain, kDims> part;
+      const device T* source = (i == 0 ? first_out : second_out) + element;
+      part.load(0, reinterpret_cast<const device typename Plain::Stored*>(source), 16);
+      UNROLL
+      for (int j = 0; j < kDims / 2; ++j) {
+        const vec<T, 2> pair = Plain::decode(part.at(2 * j), part.at(2 * j + 1));
+        merged[j] = merged[j] + float2(float(pair.x), float(pair.y)) * float2(weights[i] / sum);
+      }
+    }
+  }
+  vec<T, 2> pairs[kDims / 2];
+  UNROLL
+  for (int j = 0; j < kDims / 2; ++j) {
+    pairs[j] = rounded<T>(merged[j]);
+  }
+  *reinterpret_cast<device uint4*>(out + element) = Pair<T>::as_vector(pairs);
+  if (int(first) == head * params.value_dim) {
+    lse[first_row + head] = sum == 0.0f ? -INFINITY : highest + precise::log(sum);
   }
 }

@@ -28,6 +28,10 @@
       "paged_attention_v2_reduce_" #T "_hs" #head "_nt128_nsl32_ps" #partition,                 \
       paged_attention_v2_reduce, T, head, 128, partition)
 
+#define instantiate_merges(T)                                                                   \
+  instantiate_kernel("merge_attention_states_" #T "_nt128", merge_attention_states, T, 128)     \
+  instantiate_kernel("merge_two_results_" #T "_nt128", merge_two_results, T, 128)
+
 // Block size 0 serves dense caches and every other block size.
 #define instantiate_blocks(T, head, ...)                                                        \
   instantiate_attention(T, head, 0, __VA_ARGS__)                                                \
@@ -90,7 +94,7 @@
   instantiate_staged_coded(T, 512, 256, 8, 16, 1)                                               \
   instantiate_latent(T, 0)                                                                      \
   instantiate_latent(T, 1)                                                                      \
-  instantiate_kernel("merge_attention_states_" #T "_nt128", merge_attention_states, T, 128)
+  instantiate_merges(T)
 
 instantiate_16_bit(half)
 instantiate_16_bit(bfloat)
@@ -113,7 +117,7 @@ instantiate_staged(float, 128, 256, 4, 16, 2)
 instantiate_staged(float, 192, 256, 4, 16, 1)
 instantiate_staged(float, 256, 256, 8, 16, 1)
 instantiate_staged_coded(float, 128, 256, 4, 16, 2)
-instantiate_kernel("merge_attention_states_float_nt128", merge_attention_states, float, 128)
+instantiate_merges(float)
 
 instantiate_kernel("pack_mask_nt128", pack_mask, 128)
 instantiate_kernel("plan_attention_nt256", plan_attention, 256)

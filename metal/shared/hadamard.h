@@ -10,6 +10,8 @@
 #include "shared/params.h"
 #include "shared/portable.h"
 
+#define ROOT_OF_HALF 0.70710678118654752f
+
 template <typename Row, typename Team>
 inline void hadamard(Row row, int size, Team team) {
   for (int span = 1; span < size; span *= 2) {
@@ -17,8 +19,8 @@ inline void hadamard(Row row, int size, Team team) {
       const int i = 2 * pair - (pair & (span - 1));
       const float a = row[i];
       const float b = row[i + span];
-      row[i] = (a + b) * 0.70710678118654752f;
-      row[i + span] = (a - b) * 0.70710678118654752f;
+      row[i] = (a + b) * ROOT_OF_HALF;
+      row[i + span] = (a - b) * ROOT_OF_HALF;
     }
     team.sync();
   }
@@ -42,13 +44,17 @@ inline void hadamard_rotate(Row row, int dims, bool inverse, Team team) {
   }
 }
 
-// The signs are fixed, but look random.
+// The signs are fixed for each dim, but look random.
+inline float with_fixed_sign(float x, int dim) {
+  const uint32_t mixed = uint32_t(dim + 1) * 2654435761u;
+  const uint32_t sign = ((mixed ^ (mixed >> 15)) * 2246822519u) & 0x80000000u;
+  return as_type<float>(as_type<uint32_t>(x) ^ sign);
+}
+
 template <typename Row, typename Team>
 inline void flip_signs(Row row, int dims, Team team) {
   for (int i = team.lane; i < dims; i += team.lanes) {
-    const uint32_t mixed = uint32_t(i + 1) * 2654435761u;
-    const uint32_t sign = (mixed ^ (mixed >> 15)) * 2246822519u & 0x80000000u;
-    row[i] = as_type<float>(as_type<uint32_t>(float(row[i])) ^ sign);
+    row[i] = with_fixed_sign(row[i], i);
   }
   team.sync();
 }

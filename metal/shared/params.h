@@ -305,6 +305,11 @@ struct TokenParams {
   int padding;
 };
 
+// Of a row that is rotated in registers.
+constexpr int rotated_dims_per_lane(int dims) {
+  return dims > 8 * kSimdSize ? dims / kSimdSize : 8;
+}
+
 // An array of shape [sequences, heads, tokens, dims].
 struct DenseStrides {
   int64_t sequence;

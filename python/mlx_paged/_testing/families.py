@@ -13,6 +13,7 @@ from .._base.options import PoolDtype
 from .._ops import attention as _attention
 from .._ops import decode_step, planning, scores, writes
 from .._ops import pool as _pool
+from .._ops.shared_prefix import shared_prefix_attention
 from . import reference
 from .problems import (
     compare,
@@ -214,6 +215,17 @@ def merging() -> None:
     compare_lse(lse, expected_lse)
 
 
+def shared_prefix() -> None:
+    problem = random_problem([45, 45], dtype=mx.bfloat16, head_dim=128)
+    q, k_cache, v_cache, tables, lengths = problem.arrays
+    assert tables is not None
+    prefixes = tables[:, :2], mx.array([32, 32])
+    out = shared_prefix_attention(
+        q, k_cache, v_cache, *prefixes, tables[:, 2:], lengths - 32, cu_seqlens_prefix=mx.arange(3)
+    )
+    problem.compare(out)
+
+
 def split_counts() -> None:
     keys = np.random.default_rng(0).integers(0, 30, 300) ** 3
     sizes: dict[str, Any] = {"block_m": 64, "block_n": 128, "max_splits": 32}
@@ -290,6 +302,7 @@ FAMILIES: dict[str, Callable[[], None]] = {
     "infinite rotary periods": functools.partial(fused_step, [3.0, 700.0, np.inf, np.inf] * 8),
     "attention mass per key": attention_masses,
     "merging states": merging,
+    "shared prefixes": shared_prefix,
     "split counts": split_counts,
     "cache writes and copies": cache_writes,
     "pool read and write order": pool_order,
