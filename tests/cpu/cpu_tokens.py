@@ -48,7 +48,7 @@ class Store:
     layout: str = "plain"
     scales: list[Any] = field(default_factory=lambda: [np.nan, np.nan])
     finds_scales: bool = False
-    hadamard: bool = False
+    rotation: int = 0  # of q and k
 
     def __post_init__(self) -> None:
         ones = [np.ones((BLOCKS, HEADS, BLOCK_SIZE, size)) for size in self.dims]
@@ -82,11 +82,11 @@ class Store:
             num_tokens=len(rows[0] if places is None else places),
             num_blocks=BLOCKS,
             block_size=BLOCK_SIZE,
-            format=FORMATS.index(self.cache_format),
+            format=[*FORMATS, "int4"].index(self.cache_format),
             finds_scales=self.finds_scales,
             **fields,
         )
-        params.q.rotation = params.k.rotation = self.hadamard
+        params.q.rotation = params.k.rotation = self.rotation
         params.table_row_stride, params.table_stride = strides(tables, 2)
         for row_set, array in zip((params.q, params.k, params.v), rows, strict=True):
             if array is not None:

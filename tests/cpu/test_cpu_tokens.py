@@ -116,7 +116,7 @@ def turned(rows):
 
 @pytest.mark.parametrize("dims", [8, 24, 80, 128, 256, 576])
 def test_q_and_k_are_turned_and_k_comes_back(kernels, dims):
-    store = Store("float32", (dims, dims), "int8", finds_scales=True, hadamard=True)
+    store = Store("float32", (dims, dims), "int8", finds_scales=True, rotation=1)
     q, rows = random_rows("float32", 3, 5, dims), random_rows("float32", 3, HEADS, dims)
     assert_array_equal(store.write(kernels, q, None, None, None), turned(q))
     store.write(kernels, None, rows, rows, np.int32([0, 1, 2]))
@@ -161,7 +161,7 @@ def test_a_step_rounds_rotated_keys_before_it_turns_and_encodes_them(kernels):
     step = {"is_step": 1, "capacity": BLOCK_SIZE, "rope": rope_params(64)}
     rotated = Store("bfloat16", (80, 80)).write(kernels, rows, None, None, lens, **step)
     fused, apart = (
-        Store("bfloat16", (80, 80), "fp8", finds_scales=True, hadamard=True) for _ in range(2)
+        Store("bfloat16", (80, 80), "fp8", finds_scales=True, rotation=1) for _ in range(2)
     )
     assert_array_equal(
         fused.write(kernels, rows, rows, rows, lens, **step),

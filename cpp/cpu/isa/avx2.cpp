@@ -59,6 +59,13 @@ inline __m256i load_uint8(const uint8_t* source) {
   return _mm256_cvtepu8_epi32(load_bytes(source));
 }
 
+inline __m256i load_bytes_twice(const uint8_t* source) {
+  int32_t bytes;
+  std::memcpy(&bytes, source, sizeof bytes);
+  const __m256i which = _mm256_setr_epi32(0x000, 0x000, 0x100, 0x100, 0x200, 0x200, 0x300, 0x300);
+  return _mm256_shuffle_epi8(_mm256_set1_epi32(bytes), which | _mm256_set1_epi32(0xffff00ff));
+}
+
 inline void store_float16(uint16_t* target, __m256 values) {
   _mm_storeu_si128(
       reinterpret_cast<__m128i*>(target), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

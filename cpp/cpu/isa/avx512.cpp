@@ -54,6 +54,15 @@ inline __m512i load_uint8(const uint8_t* source) {
   return _mm512_cvtepu8_epi32(load_bytes(source));
 }
 
+inline __m512i load_bytes_twice(const uint8_t* source) {
+  int64_t bytes;
+  std::memcpy(&bytes, source, sizeof bytes);
+  const __m512i which = _mm512_setr_epi32(
+      0x000, 0x000, 0x100, 0x100, 0x200, 0x200, 0x300, 0x300, 0x400, 0x400, 0x500, 0x500, 0x600,
+      0x600, 0x700, 0x700);
+  return _mm512_shuffle_epi8(_mm512_set1_epi64(bytes), which | _mm512_set1_epi32(0xffff00ff));
+}
+
 inline void store_float16(uint16_t* target, __m512 values) {
   _mm256_storeu_si256(
       reinterpret_cast<__m256i*>(target), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

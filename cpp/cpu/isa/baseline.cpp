@@ -57,6 +57,10 @@ inline __m128i load_uint8(const uint8_t* source) {
   return _mm_srli_epi32(to_upper_halves(load_as_upper_bytes(source)), 24);
 }
 
+inline __m128i load_bytes_twice(const uint8_t* source) {
+  return _mm_setr_epi32(source[0] << 8, source[0] << 8, source[1] << 8, source[1] << 8);
+}
+
 } // namespace mlx_paged::cpu::ISA
 
 #include "cpu/simd/vector.h"

@@ -60,6 +60,14 @@ inline uint32x4_t load_uint8(const uint8_t* source) {
       vqtbl1q_u8(vreinterpretq_u8_u32(vdupq_n_u32(bytes)), vreinterpretq_u8_u32(indices)));
 }
 
+inline uint32x4_t load_bytes_twice(const uint8_t* source) {
+  uint16_t bytes;
+  std::memcpy(&bytes, source, sizeof bytes);
+  const uint32x4_t indices{0xffff00ff, 0xffff00ff, 0xffff01ff, 0xffff01ff};
+  return vreinterpretq_u32_u8(
+      vqtbl1q_u8(vreinterpretq_u8_u16(vdupq_n_u16(bytes)), vreinterpretq_u8_u32(indices)));
+}
+
 inline void store_float16(uint16_t* target, float32x4_t values) {
   vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(values)));
 }

@@ -72,13 +72,12 @@ struct Int4 {
   static Floats decode(const Stored* source) { return decode(source, kEachLane); }
 
  private:
-  // Each lane gets the word that holds its code.
+  // Two neighbouring lanes get the same byte, as their second. Under the exponent of 2^15 that
+  // counts in ones, and under that of 2^11 in sixteenths. The same mask covers its other code.
   template <int... Lane>
   static Floats decode(const Stored* source, std::integer_sequence<int, Lane...>) {
-    uint32_t words[(kLanes + 7) / 8] = {};
-    std::memcpy(words, source, kLanes / 2);
-    const Bits codes = Bits{words[Lane / 8]...} >> Bits{Lane % 8 * 4 ...} & 15;
-    return to_floats(Ints(codes)) - 7.5f;
+    const Floats zero_code{(Lane % 2 ? 2048 + 15 / 16.0f : 32768.0f + 240)...};
+    return Floats(Bits(load_bytes_twice(source)) | Bits(zero_code)) - (zero_code + 7.5f);
   }
 };
 
