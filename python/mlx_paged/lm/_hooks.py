@@ -90,10 +90,12 @@ def _quantize(
         # mlx-lm leaves short caches as they are, and those within a `CacheList`.
         is_due = leaf.held_tokens() >= quantized_kv_start and leaf in prompt_cache
         if is_due or not installation.handles_contents:
-            stored = "fp8" if installation.has_rotary_latents else "int8"
+            stored = "int4" if kv_bits == 4 else "int8"
+            if installation.has_rotary_latents or (installation.has_indexer and kv_bits == 4):
+                stored = "fp8"
             raise ValueError(
-                f"[mlx_paged.lm] kv_bits={kv_bits} cannot apply to paged caches. For 8 bits, which "
-                f"also work in batches, use lm.install(model, kv_cache_dtype={stored!r})."
+                f"[mlx_paged.lm] kv_bits={kv_bits} cannot apply to paged caches. Use "
+                f"lm.install(model, kv_cache_dtype={stored!r}), which also works in batches."
             )
     stock.maybe_quantize_kv_cache(prompt_cache, quantized_kv_start, kv_group_size, kv_bits)
 
