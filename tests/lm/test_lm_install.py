@@ -128,7 +128,7 @@ def test_options_that_cannot_apply_are_refused(install):
     ):
         with pytest.raises(ValueError, match=r"max_kv_size=64.*max_bytes"):
             call()
-    with pytest.raises(ValueError, match=r"kv_bits=4.*kv_cache_dtype='int8'"):
+    with pytest.raises(ValueError, match=r"kv_bits=4.*kv_cache_dtype='int4'"):
         alone(model, [1, 2], kv_bits=4)
     with pytest.raises(ValueError, match="no left_padding"):
         make_prompt_cache(model)[0].prepare(left_padding=[1])
