@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kv/formats.h"
+#include "shared/function_constants.h"
 #include "shared/quantise.h"
 #include "simd/softmax.h"
 
@@ -78,7 +79,9 @@ struct OnlineRow {
     const float weight = precise::exp2(fma(product, unit, -state.reference));
     state.sum += weight;
     if (kScalesOutput) {
-      return precise::exp2(fma(product, unit, -scaled_reference)) * value_scale;
+      // Under a mask's huge bias, rounding can make this infinite for a scale of 0.
+      const float scaled = precise::exp2(fma(product, unit, -scaled_reference));
+      return mask_type != kNoMask && value_scale == 0.0f ? 0.0f : scaled * value_scale;
     }
     return HAS_SCALES ? weight * value_scale : weight;
   }

@@ -35,10 +35,10 @@ struct StepRow {
       const constant AttentionParams& params,
       thread Addressing<BLOCK_SIZE>& addressing,
       int step,
-      int quad,
+      int quad_index,
       int own,
       int distance) {
-    const int first = quad * kKeysPerQuad;
+    const int first = quad_index * kKeysPerQuad;
     if (is_direct()) {
       const int block = addressing.template locate<kKeysPerStep>(params, step, 0).block;
       return StepRow{Slot{block, (step & (BLOCK_SIZE - kKeysPerStep)) + first + own}, distance};

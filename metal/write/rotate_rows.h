@@ -41,7 +41,8 @@ struct RotatedRow {
   }
 };
 
-// Of `params`, only `q`, `num_tokens` and `unrotates` are used. `out` may lie where `q` does.
+// Of `params`, only `q`, `num_tokens` and `unrotates` are used. `out` may lie where `q` does, since
+// a thread writes only what it has read.
 template <typename T, int DIMS, int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void rotate_rows(
     const constant TokenParams& params [[buffer(0)]],

@@ -162,6 +162,20 @@ def test_zeros_stay_zeros(backend, stored):
     compare(out[1:], to_numpy(pool.gather(mx.array([1]))[1]) / 2)
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_padding_of_zeros_under_a_huge_bias_counts_for_nothing(backend, queries):
+    pool, rows = (
+        make_pool(64, "int4", mx.float16, 16),
+        mx.array(normal(256, 2, 64)).astype(mx.float16),
+    )
+    rows[:128] = 0
+    pool.write(rows, rows, mx.arange(256))
+    q, is_seen = rows[-queries:], mx.arange(256) >= 128
+    batch, offsets = (mx.arange(16)[None], mx.array([256])), mx.array([0, queries])
+    out = pool.attend(q, *batch, cu_seqlens_q=offsets, mask=mx.where(is_seen, 0, -1e9))
+    compare(out, to_numpy(pool.attend(q, *batch, cu_seqlens_q=offsets, mask=is_seen)))
+
+
 def test_sizes():
     plain = make_pool(128, "auto", mx.bfloat16).nbytes
     assert [make_pool(128, stored).nbytes / plain for stored in FORMATS] == [17 / 64, 25 / 64]

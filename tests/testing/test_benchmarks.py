@@ -11,6 +11,7 @@ import pytest
 from mlx_lm.tokenizer_utils import BPEStreamingDetokenizer
 
 from benchmarks import harness
+from benchmarks.kv import formats
 from benchmarks.lm import gaps, generators, models, speculation, streams, trace
 from benchmarks.ops import contenders, sweep, sweep_cases, sweep_report
 from benchmarks.server import agent, pressure, throughput
@@ -351,6 +352,15 @@ def test_the_engine_is_timed_beside_generators_and_a_long_prompt(saved, cpu):
     for shape, count in [(DENSE, 1), (models.Shape("hybrid", "tiny"), 2)]:
         targets += generators.compare(shape, saved, count, 10, 5, rounds=1)
     assert len(targets) == 6 and all(target.found > 0 for target in targets)
+
+
+def test_cache_formats_are_timed_and_weighed(small_measurements, cpu):
+    for queries in (1, 40):
+        shape = formats.Shape(2, 200, queries, (2, 1, 64))
+        times = formats.time_formats(shape, ["auto", "int4"], rounds=1)
+        assert formats.speed_targets("decode", times)[0].found == times["auto"] / times["int4"]
+    held, _ = formats.compare_memory(["auto", "int4"], 512, 256)
+    assert held.found == 17 / 64 + 144 / 512
 
 
 def test_a_foretold_reply_is_drafted_from_its_prompt(cpu):

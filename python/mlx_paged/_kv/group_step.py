@@ -199,7 +199,7 @@ class GroupStep:
         least = self.group.blocks_for(_LEAST_SHARED_TOKENS)
         if self.group.window or len(tables) == 1 or tables.shape[1] < least:
             return None
-        if not (tables[1:, 0] == tables[:-1, 0]).any():
+        if len(set(tables[:, 0].tolist())) == len(tables):  # quicker than NumPy, for so few
             return None
         lengths = np.array(self._seen_lengths)
         full = (lengths - self._counts) // size
