@@ -23,10 +23,11 @@ def kernels(log):
     }
 
 
-def test_requests_need_no_further_kernel(simulator):
+@pytest.mark.parametrize(("family", "stored"), [("gemma3_text", "int8"), ("llama", "int4")])
+def test_requests_need_no_further_kernel(simulator, family, stored):
     environment = os.environ | {"MLX_PAGED_LOG": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment["MLX_PAGED_SIMULATE_CORES"] = "40"
-    command = [sys.executable, warm_launches.__file__, "gemma3_text", "4", "1", "int8"]
+    command = [sys.executable, warm_launches.__file__, family, "4", "1", stored]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
     at_start, later = map(kernels, result.stderr.split(warm_launches.MARK))

@@ -39,4 +39,5 @@ if __name__ == "__main__":
         ]
         engine.generate(prompts, max_tokens=14)
     engine.generate([make_prompt(500, row) for row in range(16)], max_tokens=20)
+    engine.generate([common[:300]], max_tokens=2)  # a hit that ends inside a prefix
     engine.generate([make_prompt(9000)], max_tokens=20)

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._base import device
+from ..._base.options import FOUR_BITS
 from ..._kv.budget import OutOfBlocksError, default_budget
 from .._cache import PagedCache
+from .._stand_ins import CachedKeys, CachedValues
 from .paged_model import PagedModel
 from .runner import Context, Runner
 
@@ -57,6 +59,9 @@ def draft_share(runner: Runner, draft: Runner) -> float:
 
 class _Hollow(PagedCache):
     """It takes zeros for what the model computes. So attention runs, and none of the model does."""
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[CachedKeys, CachedValues]:
+        return super().update_and_fetch(_zeros(keys), _zeros(values))
 
     def store(self, keys: mx.array, values: mx.array | None = None) -> None:
         super().store(_zeros(keys), None if values is None else _zeros(values))
@@ -126,6 +131,8 @@ def _attend(runner: Runner, batch: list[Context], width: int) -> None:
 def _made_up_batches(runner: Runner, length: int) -> Iterator[list[Context]]:
     """A lone context; and two that share all, a part, and nothing. Each takes more room."""
     yield [first := _made_up_context(runner, length)]
+    if runner.manager.kv_cache_dtype in FOUR_BITS and runner.is_all_paged:
+        yield from _partial_hits(runner, first)
     if runner.can_batch:
         yield [first, first]
         parted = [first.fork(length), first.fork(length)]
@@ -133,6 +140,16 @@ def _made_up_batches(runner: Runner, length: int) -> Iterator[list[Context]]:
         yield parted
         parted.clear()
         yield [first, _made_up_context(runner, length)]
+
+
+def _partial_hits(runner: Runner, context: Context) -> Iterator[list[Context]]:
+    """They lack their recent tokens, which their next step rebuilds from the four bits."""
+    hit = context.fork(len(context))
+    runner.forward([hit], mx.zeros((1, _OWN_TOKENS), mx.uint32))
+    hit.roll_back(len(context), [])
+    yield [hit]
+    if runner.can_batch:
+        yield [hit, context]
 
 
 def _made_up_context(runner: Runner, length: int) -> Context:
