@@ -37,26 +37,26 @@ class Attender(Protocol):
 class Cached:
     """All the keys, or all the values, of a layer."""
 
-    __slots__ = ("_newest", "layer")
+    __slots__ = ("layer", "newest", "was_attended")
 
     def __init__(self, layer: Attender, newest: mx.array) -> None:
-        self.layer, self._newest = layer, newest
+        self.layer, self.newest, self.was_attended = layer, newest, False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        batch, heads, _, size = self._newest.shape
+        batch, heads, _, size = self.newest.shape
         return batch, heads, self.layer.held_tokens(), size
 
     @property
     def dtype(self) -> mx.Dtype:
-        return self._newest.dtype
+        return self.newest.dtype
 
     def astype(self, dtype: mx.Dtype) -> Self:
         """Some models ask for float32 scores in this way, and the kernels' always are."""
         if not is_stored_as(dtype, self.dtype):
             raise TypeError(f"a paged cache cannot round its contents to {dtype}")
         self.layer.note_conversion()
-        return type(self)(self.layer, self._newest.astype(dtype))
+        return type(self)(self.layer, self.newest.astype(dtype))
 
 
 class CachedKeys(Cached):
