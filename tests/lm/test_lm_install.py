@@ -135,7 +135,7 @@ def test_options_that_cannot_apply_are_refused(install):
 
 
 @pytest.mark.parametrize(
-    "options", [{"kv_cache_dtype": "int4"}, {"block_size": 0}, {"max_bytes": "1 GB"}], ids=str
+    "options", [{"kv_cache_dtype": "int2"}, {"block_size": 0}, {"max_bytes": "1 GB"}], ids=str
 )
 def test_bad_options(options):
     model, before = make_model(), hooked()
