@@ -279,6 +279,23 @@ def test_a_long_sequence_takes_little_more_than_a_quarter():
     assert used("int4") / used("auto") < 0.275
 
 
+def test_a_window_within_the_recent_tokens_is_stored_once():
+    layers = [dataclasses.replace(FULL, window=RECENT_TOKENS)]
+    managers = [mp.BlockManager(layers, kv_cache_dtype=stored) for stored in ("auto", "int4")]
+    assert len({manager.max_growth(0, 1000, 16) for manager in managers}) == 1
+
+
+@pytest.mark.parametrize("budget", [256, 512])
+def test_eviction_leaves_room_to_trim_drafts(budget):
+    model = Model(layers=[FULL], eviction=mp.Eviction(budget), trim_margin=16)
+    sequence, rows = model.manager.new_sequence(), mx.array(model.draw(budget, 1, DIMS))
+    for count in (budget, 1):
+        step = model.manager.append([sequence], count)
+        step.write(0, rows[:count], rows[:count])
+        step.attend(0, rows[:count])
+    assert sequence.evicted and sequence.max_trim >= 17
+
+
 def test_a_prompt_is_never_held_at_full_size():
     layers, tokens = 24, 1024
     manager = mp.BlockManager(
@@ -323,8 +340,10 @@ def test_what_cannot_work_is_refused_by_name():
             step.attend(0, rows, **{name: value})
     with pytest.raises(ValueError, match="index_scores cannot apply"):
         step.index_scores(0, rows, rows[..., 0])
-    with pytest.raises(ValueError, match=f"at least {RECENT_TOKENS} recent tokens, but keeps 32"):
-        mp.BlockManager([FULL], kv_cache_dtype="k8v4", eviction=mp.Eviction(128))
+    with pytest.raises(
+        ValueError, match=f"at least {RECENT_TOKENS} recent tokens, but recent is 32"
+    ):
+        mp.BlockManager([FULL], kv_cache_dtype="k8v4", eviction=mp.Eviction(512, recent=32))
     for call in (step.block_tables, sequence.read, model.manager.pending_writes):
         with pytest.raises(ValueError, match="layer must be 0 to 0"):
             call(-1)

@@ -202,6 +202,14 @@ def test_a_preempted_reply_goes_on_as_it_was(engine_of, tmp_path, family):
     assert engine.stats.preemptions
 
 
+def test_a_reply_whose_cache_gave_way_is_computed_again_as_it_was(engine_of):
+    prompts, count = [make_prompt(20), make_prompt(30)], 420
+    (ample := engine_of("llama")).generate(prompts, max_tokens=count)
+    budget = int(0.85 * ample.manager.peak_used_bytes)
+    assert_replies(engine := engine_of("llama", max_bytes=budget), "llama", prompts, count)
+    assert engine.stats.preemptions
+
+
 @each_kind
 def test_a_chat_goes_on_from_disk_with_its_recent_tokens(engine_of, make_engine, tmp_path, family):
     with make_engine(model_of(family), kv_cache_dtype="int4", cache_dir=tmp_path) as first:
@@ -264,7 +272,7 @@ def test_the_generate_command(tmp_path, monkeypatch, capsys, stored):
         ("deepseek_v3", {}, "cannot store a latent cache"),
         ("deepseek_v32", {}, "Sparse attention takes no"),
         ("minimax_m3_vl", {}, "Sparse attention takes no"),
-        ("llama", {"eviction": mp.Eviction(512, recent=64)}, "recent tokens, but keeps 64"),
+        ("llama", {"eviction": mp.Eviction(512, recent=64)}, "recent tokens, but recent is 64"),
     ],
 )
 def test_a_refusal_names_its_reason_and_leaves_the_model(stored, family, options, reason):

@@ -77,23 +77,20 @@ class BlockManager:
         trim_margin = expect_count(operation, "trim_margin", trim_margin, least=0)
         if max_bytes is not None:
             max_bytes = expect_count(operation, "max_bytes", max_bytes, least=1)
-        layout = None if eviction is None else lay_out(operation, eviction, block_size)
-        if layout and kv_cache_dtype in FOUR_BITS and layout.recent < RECENT_TOKENS:
-            raise argument_error(
-                operation,
-                f"With kv_cache_dtype={kv_cache_dtype!r}, eviction must keep at least "
-                f"{RECENT_TOKENS} recent tokens, but keeps {layout.recent}. Raise its recent, or "
-                "its budget.",
-            )
+        has_four_bits, layout = kv_cache_dtype in FOUR_BITS, None
+        if eviction is not None:
+            least_recent = RECENT_TOKENS + trim_margin if has_four_bits else 1
+            layout = lay_out(operation, eviction, block_size, least_recent)
         groups: list[BlockGroup] = []
         for window in dict.fromkeys(spec.window for spec in self._layers):
             specs = {i: spec for i, spec in enumerate(self._layers) if spec.window == window}
-            pools = Pools(specs, block_size, kv_cache_dtype)
+            is_all_recent = has_four_bits and window is not None and window <= RECENT_TOKENS
+            pools = Pools(specs, block_size, "auto" if is_all_recent else kv_cache_dtype)
             if window is not None:
                 groups.append(WindowGroup(pools, window, trim_margin))
             else:
                 groups.append(EvictingGroup(pools, layout) if layout else BlockGroup(pools))
-            if kv_cache_dtype in FOUR_BITS:
+            if has_four_bits and not is_all_recent:
                 groups.append(RecentGroup(groups[-1], trim_margin))
         self._ledger = Ledger(groups, StateGroup(_specs(operation, "states", states, StateSpec)))
         preallocate = expect_flag(operation, "preallocate", preallocate)

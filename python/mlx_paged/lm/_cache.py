@@ -95,6 +95,13 @@ class PagedCache:
         else:
             step.batch.write(layer, step.pack(keys), None if values is None else step.pack(values))
 
+    def store_again(self, keys: mx.array, values: mx.array) -> None:
+        """A model that loops over its layers still has the new tokens that four bits let go of."""
+        step, stored = self.step, self.rows.installation.manager.kv_cache_dtype
+        if stored in FOUR_BITS and keys.shape[2] == step.width:
+            k, v = (step.pack(rounded(rows, self.spec.dtype)) for rows in (keys, values))
+            step.batch.write(self.layer, k, v)
+
     def attend(
         self, queries: mx.array, scale: float, mask: Any, sinks: Any = None, **options: Any
     ) -> mx.array:

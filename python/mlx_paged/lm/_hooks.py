@@ -14,12 +14,11 @@ import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, maybe_quantize_kv_cache
 from mlx_lm.models import base, cache
 
-from .._kv.recent import TieredStep
 from .._kv.states import compact_copy
 from . import _files
 from ._adapters import table
 from ._cache import PagedCache, paged_leaves
-from ._stand_ins import CachedKeys, CachedValues, rounded
+from ._stand_ins import CachedKeys, CachedValues
 from ._trees import leaves
 
 # Kept apart, since a module's own names for them would be replaced too.
@@ -49,19 +48,10 @@ def _attention(
 ) -> Any:
     if type(keys) is CachedKeys and type(values) is CachedValues and keys.layer is values.layer:
         if keys.was_attended and isinstance(keys.layer, PagedCache):
-            _write_again(keys.layer, keys.newest, values.newest)
+            keys.layer.store_again(keys.newest, values.newest)
         keys.was_attended = True
         return keys.layer.attend(queries, scale, mask, sinks)
     return stock.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-
-
-def _write_again(paged: PagedCache, keys: mx.array, values: mx.array) -> None:
-    """A model that loops over its layers still has the new tokens that a 4-bit step let go of."""
-    step, layer = paged.step, paged.layer
-    part = step.batch._part("BatchStep.attend", layer)
-    if isinstance(part, TieredStep) and part.has_let_go(layer) and keys.shape[2] == step.width:
-        k, v = (step.pack(rounded(rows, paged.spec.dtype)) for rows in (keys, values))
-        step.batch.write(layer, k, v)
 
 
 def _make_prompt_cache(model: Any, max_kv_size: int | None = None) -> Any:

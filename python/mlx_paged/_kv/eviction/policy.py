@@ -31,7 +31,8 @@ class Eviction:
     Attributes:
         budget: The most tokens that a decoding sequence holds.
         first: How many tokens at the start always stay.
-        recent: How many at the end always stay. Default: a quarter of ``budget``.
+        recent: How many at the end always stay. Default: a quarter of ``budget``, or what a
+            cache of four bits needs if that is more.
         queries: How many of the latest queries score the others; no more than ``recent`` do.
             With 0 nothing is scored, and the newest tokens stay.
     """
@@ -60,7 +61,8 @@ class Layout(NamedTuple):
     queries: int
 
 
-def lay_out(operation: str, eviction: Eviction, block_size: int) -> Layout:
+def lay_out(operation: str, eviction: Eviction, block_size: int, least_recent: int) -> Layout:
+    """Four bits need `least_recent` tokens in order at the end."""
     if not isinstance(eviction, Eviction):
         raise argument_error(
             operation,
@@ -68,7 +70,13 @@ def lay_out(operation: str, eviction: Eviction, block_size: int) -> Layout:
             TypeError,
         )
     budget, first = int(eviction.budget), int(eviction.first)
-    recent = int(eviction.recent or max(budget // 4, 1))
+    recent = int(eviction.recent or max(budget // 4, least_recent))
+    if recent < least_recent:
+        raise argument_error(
+            operation,
+            f"With four bits, eviction must keep at least {least_recent} recent tokens, but "
+            f"recent is {recent}.",
+        )
     freed = max(budget // _FREED_DIVISOR, block_size)
     boundary = (budget - freed - recent) // block_size * block_size
     if boundary < first:

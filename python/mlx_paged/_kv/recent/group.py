@@ -33,10 +33,9 @@ class RecentGroup(WindowGroup):
 
     def __init__(self, source: BlockGroup, trim_margin: int) -> None:
         specs = {~layer: spec for layer, spec in source.pools.specs.items()}
-        window = min(source.window or RECENT_TOKENS, RECENT_TOKENS)
         pools = Pools(specs, source.block_size, "auto")
-        super().__init__(pools, window, max(trim_margin, _LEAST_MARGIN))
-        source.hidden = window
+        super().__init__(pools, RECENT_TOKENS, max(trim_margin, _LEAST_MARGIN))
+        source.hidden = RECENT_TOKENS
 
     def shortest_length(self, table: BlockTable) -> int:
         return 0

@@ -47,7 +47,7 @@ class TieredStep:
 
     @property
     def fuses(self) -> bool:
-        return self._recent.fuses and self._older.fuses and self._sees_older(None)
+        return self._recent.fuses and self._older.fuses
 
     def write(self, layer: int, k: mx.array, v: mx.array | None) -> None:
         self._older.write(layer, k, v)
@@ -91,13 +91,8 @@ class TieredStep:
     def index_scores(self, layer: int, q: mx.array, weights: mx.array, stream: Stream) -> mx.array:
         raise self._refusal("BatchStep.index_scores", layer, "index_scores")
 
-    def has_let_go(self, layer: int) -> bool:
-        """Whether the layer's new tokens would come from the four bits, unless written again."""
-        return isinstance(self._recent, _RewritingStep) and ~layer not in self._recent._new
-
     def _sees_older(self, window: int | None) -> bool:
         """A layer that evicts is always asked, so that it refuses a window."""
-        window = narrowest(window, self.group.window)
         return window is None or window > self._older.hidden or self.group.evicts
 
     def _divided(self, options: Arguments) -> tuple[Arguments, Arguments]:

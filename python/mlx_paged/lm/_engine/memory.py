@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..._base.options import FOUR_BITS
 from ..._kv.budget import OutOfBlocksError
 from ..._kv.tokens import common_length
 from .checkpoints import Checkpoints
@@ -54,7 +55,9 @@ class CacheMemory:
         self._checkpoints.insert(job.first_keys(job.computed), job.context)
 
     def set_aside(self, job: Sample) -> None:
-        for part in range(1, _PREEMPTED_PARTS):
+        # With four bits a part would lack its recent tokens, and so change the reply.
+        parts = 1 if self._manager.kv_cache_dtype in FOUR_BITS else _PREEMPTED_PARTS
+        for part in range(1, parts):
             length = job.computed * part // _PREEMPTED_PARTS
             length -= length % self._manager.block_size
             if job.computed - length <= job.context.max_trim:
