@@ -37,10 +37,10 @@ def listed(*labels):
     return [name for label, names in ROWS if label in labels for name in names]
 
 
-def alone(model, prompt, reply):
+def alone(model, prompt, reply, chunk=CHUNK):
     """The log probabilities after each token."""
     cache, body = make_prompt_cache(model), prompt[:-1]
-    steps = [body[start : start + CHUNK] for start in range(0, len(body), CHUNK)]
+    steps = [body[start : start + chunk] for start in range(0, len(body), chunk)]
     steps += [[token] for token in [prompt[-1], *reply[:-1]]]
     logits = np.concatenate([feed(model, cache, step) for step in steps])
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
@@ -82,7 +82,7 @@ def is_wrong_in_a_batch(model, replies, prompts_at_once):
         return True
 
 
-def by_the_engine(model):
+def by_the_engine(model, chunk):
     """As `batched`, with each request twice so that they share prefixes; and whether it batches."""
     rows = [[] for _ in REQUESTS * 2]
 
@@ -93,7 +93,7 @@ def by_the_engine(model):
 
         return sampler
 
-    with lm.Engine(model, None, prefill_step_size=CHUNK, warm_up=False) as engine:
+    with lm.Engine(model, None, prefill_step_size=chunk, warm_up=False) as engine:
         for row, (prompt, reply) in zip(rows, REQUESTS * 2, strict=True):
             engine.add(prompt, max_tokens=len(reply), sampler=sampler_for(row, reply))
             engine.step() if row is rows[1] else None
@@ -122,14 +122,20 @@ def test_architecture(install, name):
         if not (can_batch and can_pad):
             assert is_wrong_in_a_batch(model, replies, 8)
 
+        # The engine also ends chunks at checkpoints. So where chunks matter, each is one token.
+        chunk, expected = CHUNK, replies
+        if name in listed("Chunks matter"):
+            chunk, expected = 1, [alone(model, p, r, 1)[-len(r) :] for p, r in REQUESTS]
+            assert distance(expected, replies) > 10 * TOLERANCE
+
         handle = install(model)
         paged = handle.paged_layers
         assert name in listed("None" if not paged else "Some" if handle.stock_layers else "All")
         assert distance([alone(model, *REQUESTS[0])], whole[:1]) <= TOLERANCE
         if can_batch:
             assert distance(batched(model, 8 if can_pad else 1), replies) <= TOLERANCE
-        actual, is_batched = by_the_engine(model)
-        assert distance(actual, replies * 2) <= TOLERANCE
+        actual, is_batched = by_the_engine(model, chunk)
+        assert distance(actual, expected * 2) <= TOLERANCE
         assert is_batched == (name not in listed("One pass each"))
         handle.uninstall()
 
