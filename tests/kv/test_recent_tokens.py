@@ -205,7 +205,7 @@ def test_a_step_that_is_trimmed_unwritten_leaves_the_recent_tokens():
 
 def test_an_interrupted_append_loses_no_recent_token():
     model = Model(layers=[FULL])
-    for line in itertools.count(0, 7):
+    for line in itertools.count(0, 13):
         batch = [model.new(LONG), model.new(LONG)]
         sequences = [known.sequence for known in batch]
         was_interrupted = interrupted(

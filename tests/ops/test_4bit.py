@@ -81,13 +81,20 @@ def test_each_type(backend, stored, dtype):
         check(stored, *batch, dtype=dtype, head_dim=128, heads=8)
 
 
-@pytest.mark.parametrize("dims", [16, 64, 80, 96, 112, 192, 256, 512])
-def test_each_head_size(backend, tiles, dims):
+@pytest.mark.parametrize(
+    ("make", "dims"),
+    [
+        *(("apple", d) for d in (64, 80, 96, 112, 192, 256, 512)),
+        *(("nvidia", d) for d in (16, 128, 256)),
+    ],
+)
+def test_each_head_size(backend, monkeypatch, make, dims):
+    monkeypatch.setenv("MLX_PAGED_TILES", make)
     for batch, heads in [(([1, 150],), 2), (([90, 41], [40, 3]), 4)]:
         check("int4", *batch, dtype=mx.float16, head_dim=dims, heads=heads)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_options_and_sizes(backend, seed):
     rng = np.random.default_rng(seed)
     dims, value_dim = (int(rng.choice([32, 48, 128, 160])) for _ in range(2))

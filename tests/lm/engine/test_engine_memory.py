@@ -79,7 +79,7 @@ def test_soak(fast_backend, make_engine, free_drafts, kind):
     texts = [make_prompt(24) + make_prompt(26, seed) for seed in range(3)]
     prompts = [text[:length] for text in texts for length in (1, 9, 27, 38, 50)]
     expected = [greedy(model, prompt, 24) for prompt in prompts]
-    budget = bytes_for(model, 64) * 2
+    budget = bytes_for(model, 64) * (2 if kind == "windowed" else 3)  # windows give blocks back
     # With no limit on a chunk's time, a kernel that compiles meanwhile changes no count below.
     limits = {"max_bytes": budget, "block_size": 2, "prefill_step_size": 64, "chunk_seconds": 3600}
     engine = make_engine(model, speculate="ngram", **limits)
