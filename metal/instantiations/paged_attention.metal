@@ -44,8 +44,7 @@
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 1, __VA_ARGS__)                     \
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 2, __VA_ARGS__)                     \
   instantiate_attention(T, head, 16, threads, 0, row_tiles, 3, __VA_ARGS__)                     \
-  instantiate_attention(T, head, 16, threads, 0, row_tiles, 4, __VA_ARGS__)                     \
-  instantiate_attention(T, head, 16, threads, 0, row_tiles, 5, __VA_ARGS__)
+  instantiate_attention(T, head, 16, threads, 0, row_tiles, 4, __VA_ARGS__)
 
 #define instantiate_streamed(T, head, slices, fma_rows)                                         \
   instantiate_blocks(T, head, 128, 0, 1, 0, slices, 0, 0, fma_rows)                             \
@@ -65,6 +64,12 @@
 
 #define instantiate_staged_coded(T, head, threads, slices, keys, buffers)                       \
   instantiate_coded(T, head, threads, 2, slices, keys, buffers, 0)
+
+// Keys of one format and values of another. Each is listed at every size, so one stands for all.
+#define instantiate_mixed(T, head)                                                              \
+  instantiate_attention(T, head, 16, 128, 0, 1, 5, 1, 0, 0, 0)                                  \
+  instantiate_attention(T, head, 16, 128, 0, 1, 5, 1, 0, 0, 1)                                  \
+  instantiate_attention(T, head, 16, 256, 0, 2, 5, 2, 16, 4, 0)
 
 // The sizes are those that cpp/gpu/tiles.cpp works out.
 #define instantiate_16_bit(T)                                                                   \
@@ -92,6 +97,7 @@
   instantiate_staged_coded(T, 128, 256, 2, 16, 4)                                               \
   instantiate_staged_coded(T, 256, 256, 4, 16, 2)                                               \
   instantiate_staged_coded(T, 512, 256, 8, 16, 1)                                               \
+  instantiate_mixed(T, 128)                                                                     \
   instantiate_latent(T, 0)                                                                      \
   instantiate_latent(T, 1)                                                                      \
   instantiate_merges(T)

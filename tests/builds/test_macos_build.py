@@ -55,6 +55,7 @@ def build(packages, tmp_path_factory):
     settings = {
         "CMAKE_TOOLCHAIN_FILE": TOOLCHAIN / "toolchain.cmake",
         "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_CXX_FLAGS_RELEASE": "-O1 -DNDEBUG",  # the result never runs, and this is quicker
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
         "CMAKE_OSX_DEPLOYMENT_TARGET": OLDEST_MACOS,
         "MLX_ROOT": packages / "mlx",

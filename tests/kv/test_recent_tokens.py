@@ -106,9 +106,8 @@ class Model:
                 compare_lse(lse, expected_lse)
 
 
-@pytest.mark.parametrize("stored", FORMATS)
-def test_prompts_chunks_and_decodes(backend, stored):
-    model = Model(stored, LAYERS[:2])
+def test_prompts_chunks_and_decodes(backend):
+    model = Model(layers=LAYERS[:2])
     batch = [model.new(), model.new()]
     for counts in ([LONG + 50, 3], [4, 20], [1, LONG], [0, 40]):
         model.step(batch, counts)

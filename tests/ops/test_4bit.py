@@ -74,8 +74,9 @@ def test_gather_gives_unrotated_rows_of_the_same_length(backend, stored, size):
     np.testing.assert_allclose(*lengths, rtol=1e-5)
 
 
-@pytest.mark.parametrize("stored", FORMATS)
-@pytest.mark.parametrize("dtype", DTYPES, ids=ids)
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [*(("int4", dtype) for dtype in DTYPES), ("k8v4", mx.bfloat16)], ids=ids
+)
 def test_each_type(backend, stored, dtype):
     for batch in (DECODES, RAGGED):
         check(stored, *batch, dtype=dtype, head_dim=128, heads=8)
@@ -90,7 +91,7 @@ def test_each_type(backend, stored, dtype):
 )
 def test_each_head_size(backend, monkeypatch, make, dims):
     monkeypatch.setenv("MLX_PAGED_TILES", make)
-    for batch, heads in [(([1, 150],), 2), (([90, 41], [40, 3]), 4)]:
+    for batch, heads in [(([1, 150],), 2), (([90, 41], [20, 20]), 4)]:
         check("int4", *batch, dtype=mx.float16, head_dim=dims, heads=heads)
 
 

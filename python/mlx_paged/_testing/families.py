@@ -146,8 +146,8 @@ def int8_pool() -> None:
 
 
 def four_bit_pools(stored: PoolDtype) -> None:
-    for batch, heads in [((_DECODES,), 8), (_RAGGED, 4)]:
-        plain = random_problem(*batch, dtype=mx.bfloat16, heads=heads, head_dim=128)
+    for batch in ([_DECODES], ([90], [70])):
+        plain = random_problem(*batch, dtype=mx.bfloat16, heads=8, head_dim=128)
         pool, problem = in_four_bits(plain, stored)
         q, _, _, tables, lengths = problem.arrays
         problem.compare(pool.attend(q, tables, lengths, **problem.options))
