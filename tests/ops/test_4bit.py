@@ -82,17 +82,20 @@ def test_each_type(backend, stored, dtype):
         check(stored, *batch, dtype=dtype, head_dim=128, heads=8)
 
 
-@pytest.mark.parametrize(
-    ("make", "dims"),
-    [
-        *(("apple", d) for d in (64, 80, 96, 112, 192, 256, 512)),
-        *(("nvidia", d) for d in (16, 128, 256)),
-    ],
-)
-def test_each_head_size(backend, monkeypatch, make, dims):
-    monkeypatch.setenv("MLX_PAGED_TILES", make)
+def check_head_size(dims):
     for batch, heads in [(([1, 150],), 2), (([90, 41], [20, 20]), 4)]:
         check("int4", *batch, dtype=mx.float16, head_dim=dims, heads=heads)
+
+
+@pytest.mark.parametrize("dims", [16, 64, 80, 96, 112, 192, 256, 512])
+def test_each_head_size(fast_backend, tiles, dims):
+    check_head_size(dims)
+
+
+@pytest.mark.parametrize(("make", "dims"), [("apple", 80), ("apple", 256), ("nvidia", 128)])
+def test_loads_of_single_bytes_slices_and_loading_ahead(simulator, monkeypatch, make, dims):
+    monkeypatch.setenv("MLX_PAGED_TILES", make)
+    check_head_size(dims)
 
 
 @pytest.mark.parametrize("seed", range(4))
