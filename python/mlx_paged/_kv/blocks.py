@@ -64,7 +64,7 @@ class BlockGroup:
         size, starts = self.block_size, np.array([table.start for table in tables])[rows]
         is_held = positions >= starts
         columns = np.where(is_held, positions // size - starts // size, 0)
-        blocks = _stacked([table.blocks for table in tables])[rows, columns]
+        blocks = self.stack(tables)[0][rows, columns]
         return np.where(is_held, blocks * size + positions % size, -1)
 
     def positions(self, table: BlockTable, length: int, layer: int) -> mx.array:
@@ -75,7 +75,9 @@ class BlockGroup:
         """A batch's table, on the host and for the kernels. Cached, as it seldom changes."""
         rows = [table.blocks for table in tables]
         if self._stacked is None or rows != self._stacked[0]:
-            stacked = _stacked(rows)
+            width = max(*map(len, rows), 1) * rows[0].itemsize
+            padded = b"".join(row.tobytes().ljust(width, b"\0") for row in rows)
+            stacked = np.frombuffer(padded, np.int32).reshape(len(rows), -1)
             self._stacked = rows, stacked, mx.array(stacked)
         return self._stacked[1:]
 
@@ -165,9 +167,3 @@ class BlockGroup:
         if copies:
             sources, targets = list(copies.values()), list(copies)
             writes.moves.append(functools.partial(self.pools.copy_blocks, sources, targets))
-
-
-def _stacked(rows: list[Blocks]) -> NDArray[np.int32]:
-    width = max(*map(len, rows), 1) * rows[0].itemsize
-    padded = b"".join(row.tobytes().ljust(width, b"\0") for row in rows)
-    return np.frombuffer(padded, np.int32).reshape(len(rows), -1)

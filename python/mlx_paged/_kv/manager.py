@@ -278,12 +278,10 @@ class BlockManager:
         """Checks the arguments of `append`."""
         if isinstance(sequences, PagedSequence):
             raise TypeError(f"[{operation}] sequences must be a list, but is one PagedSequence.")
-        holdings = self._ledger.holdings
         for index, sequence in enumerate(sequences):
             if not isinstance(sequence, PagedSequence) or sequence._manager is not self:
                 raise ValueError(f"[{operation}] sequences[{index}] is not from this manager.")
-            if sequence._lease is None or sequence._key not in holdings:
-                sequence._holding(operation)  # which raises, and says why
+            sequence._holding(operation)
         if len(set(sequences)) != len(sequences):
             raise ValueError(f"[{operation}] A sequence comes twice. Fork it to continue it twice.")
         if not hasattr(counts, "__len__"):
