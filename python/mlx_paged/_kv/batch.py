@@ -9,12 +9,12 @@ import mlx.core as mx
 from .._base.checks import expect_array
 from .._base.options import OPTIONS, BatchOptions, supported_by
 from .._base.types import Arguments, Stream
-from .group_step import GroupStep, Rows, as_indices
+from .group_step import GroupStep, TokenRows, as_indices
 from .layer_spec import LayerSpec
 from .recent import TieredStep
 
 _OPTIONS = frozenset(supported_by("batch"))
-_NO_ROWS = Rows([], [])
+_NO_ROWS = TokenRows([], [])
 
 Part: TypeAlias = GroupStep | TieredStep
 
@@ -27,7 +27,7 @@ class BatchStep:
     ``restore`` or ``shrink``.
     """
 
-    def __init__(self, parts: list[Part], *, rows: Rows = _NO_ROWS) -> None:
+    def __init__(self, parts: list[Part], *, rows: TokenRows = _NO_ROWS) -> None:
         """@private Left out of the reference, since users call `BlockManager.append`."""
         self._groups, self._rows = parts, rows
         self._parts: dict[int, Part] = {}
@@ -148,7 +148,7 @@ class BatchStep:
                 v is None
                 if spec.latent
                 else isinstance(v, mx.array)
-                and (v.shape, v.dtype) == ((*start, spec.v_head_dim or spec.head_dim), spec.dtype)
+                and (v.shape, v.dtype) == ((*start, spec.v_head_dim), spec.dtype)
             )
         ):
             _refuse_decode(layer, spec, rows.counts, k, v)
@@ -232,7 +232,7 @@ def _refuse_decode(layer: int, spec: LayerSpec, counts: list[int], k: Any, v: An
     given = [expect_array(operation, "k", k)]
     if not spec.latent:
         given.append(expect_array(operation, "v", v))
-    sizes = (spec.head_dim, spec.v_head_dim or spec.head_dim)[: len(given)]
+    sizes = (spec.head_dim, spec.value_dim)[: len(given)]
     expected = tuple((len(counts), spec.num_kv_heads, 1, size) for size in sizes)
     raise ValueError(
         f"[{operation}] k and v must have the shapes {expected} in {spec.dtype}, in a step of one "

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .batch import BatchStep
 from .blocks import BlockGroup
-from .group_step import GroupStep, Rows
+from .group_step import GroupStep, TokenRows
 
 # Each trace holds a few hundred kilobytes, and serves one size of the tables and of the pools.
 _MOST_TRACES = 64
@@ -91,7 +91,7 @@ def _on_stand_ins(
     arguments: Any,
 ) -> tuple[Any, list[Planes]]:
     parts = list(map(_TracedStep, groups, batches, planes))
-    result = forward(BatchStep([*parts], rows=Rows([], parts[0]._counts)), arguments)
+    result = forward(BatchStep([*parts], rows=TokenRows([], parts[0]._counts)), arguments)
     if any(len(part.results) < len(part.group.pools) for part in parts):
         raise ValueError("A compiled decode must attend in every layer.")
     return result, list(map(_planes, parts))

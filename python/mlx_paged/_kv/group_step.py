@@ -30,8 +30,8 @@ class _SharedPrefixes(NamedTuple):
     cu_seqlens: mx.array
 
 
-class Rows:
-    """Which rows of a step belong to which sequence."""
+class TokenRows:
+    """A step's arrays have a row for each new token. This says which sequence each belongs to."""
 
     def __init__(self, starts: list[int], counts: list[int]) -> None:
         self.starts, self.counts = starts, counts
@@ -71,7 +71,7 @@ class GroupStep(DeferringStep):
     Each query leaves out its last `group.hidden` keys. A group of recent tokens supplies those.
     """
 
-    def __init__(self, group: BlockGroup, growths: list[Growth], rows: Rows, writes: Writes):
+    def __init__(self, group: BlockGroup, growths: list[Growth], rows: TokenRows, writes: Writes):
         self.group, self.rows, self.results = group, rows, writes.results
         self._counts, self._offsets, self._cu_seqlens = rows.counts, rows.offsets, rows.cu_seqlens
         self.tables = [table for table, _, _ in growths]

@@ -21,3 +21,8 @@ class LayerSpec:
     v_head_dim: int | None = None
     window: int | None = None
     latent: bool = False
+
+    @property
+    def value_dim(self) -> int:
+        """The head size of the values: ``v_head_dim``, which defaults to ``head_dim``."""
+        return self.head_dim if self.v_head_dim is None else self.v_head_dim

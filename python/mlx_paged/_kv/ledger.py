@@ -21,7 +21,7 @@ from .allocator import Blocks, Owner
 from .batch import BatchStep, Part
 from .blocks import BlockGroup, BlockTable, Growth
 from .eviction import EvictingGroup, EvictingStep
-from .group_step import GroupStep, Rows
+from .group_step import GroupStep, TokenRows
 from .pools import Bytes, Writes
 from .recent import RecentGroup, TieredStep, recent_step
 from .states import Bundle, StateGroup
@@ -257,7 +257,7 @@ class Ledger:
         self.end_step()
         self._is_changing = True
         holdings, writes = [self.holdings[key] for key in keys], Writes()
-        rows = Rows([holding.length for holding in holdings], counts)
+        rows = TokenRows([holding.length for holding in holdings], counts)
         steps: list[GroupStep] = []
         parts: list[Part] = []
         for index, group in enumerate(self.groups):

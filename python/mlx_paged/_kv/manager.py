@@ -356,9 +356,9 @@ def _check_contents(
     operation: str, layer: int, spec: LayerSpec, length: int, k: mx.array, v: mx.array | None
 ) -> None:
     least = length if spec.window is None else min(length, spec.window - 1)
-    parts = ("keys", k, spec.head_dim), ("values", v, spec.v_head_dim)
+    parts = ("keys", k, spec.head_dim), ("values", v, spec.value_dim)
     for name, given, size in parts[:1] if spec.latent and v is None else parts:
-        name, shape = f"The {name} of layer {layer}", (spec.num_kv_heads, size or spec.head_dim)
+        name, shape = f"The {name} of layer {layer}", (spec.num_kv_heads, size)
         rows = expect_array(operation, name, given)
         if rows.shape[1:] != shape or rows.dtype != spec.dtype:
             raise argument_error(

@@ -9,7 +9,7 @@ from .._base.options import FOUR_BITS
 from .._kv.eviction import refuse_positional
 from .._kv.group_step import narrowest
 from . import _dense, _masks
-from ._rows import Rows, Step
+from ._rows import SequenceRows, Step
 from ._stand_ins import CachedKeys, CachedValues, CausalMask, is_stored_as, rounded
 from ._trees import leaves
 
@@ -28,11 +28,11 @@ class PagedCache:
 
     step: Step  # the latest
 
-    def __init__(self, rows: Rows, layer: int) -> None:
+    def __init__(self, rows: SequenceRows, layer: int) -> None:
         self.rows, self.layer = rows, layer
         self.spec = spec = rows.installation.manager.layers[layer]
         self._key_size = spec.num_kv_heads, spec.head_dim
-        self._value_size = spec.num_kv_heads, spec.v_head_dim or spec.head_dim
+        self._value_size = spec.num_kv_heads, spec.value_dim
         self._expected = (
             None if spec.latent else (self._key_size, self._value_size, *[spec.dtype] * 2)
         )
@@ -57,10 +57,9 @@ class PagedCache:
 
     def keys_and_values(self) -> tuple[CachedKeys, CachedValues]:
         """For a later layer that shares this one's keys and values."""
-        spec = self.spec
         keys, values = (
-            mx.zeros((len(self.rows.sequences), spec.num_kv_heads, 0, size), spec.dtype)
-            for size in (spec.head_dim, spec.v_head_dim or spec.head_dim)
+            mx.zeros((len(self.rows.sequences), heads, 0, size), self.spec.dtype)
+            for heads, size in (self._key_size, self._value_size)
         )
         return CachedKeys(self, keys), CachedValues(self, values)
 
@@ -198,9 +197,11 @@ class PagedCache:
         self.rows.change(self.layer, "extend", self.rows.extend, self._rows_of(other))
 
     def extract(self, idx: int) -> "PagedCache":
-        def one_row() -> Rows:
+        def one_row() -> SequenceRows:
             self.rows.expect_in_step()
-            return Rows(self.rows.installation, [self.rows.sequences[idx].fork()], is_batch=False)
+            return SequenceRows(
+                self.rows.installation, [self.rows.sequences[idx].fork()], is_batch=False
+            )
 
         return self._derive(("extract", idx), one_row)
 
@@ -209,9 +210,9 @@ class PagedCache:
         first = caches[0]
         parts = [first._rows_of(cache) for cache in caches]
 
-        def all_rows() -> Rows:
+        def all_rows() -> SequenceRows:
             forks = [sequence for part in parts for sequence in part.forks()]
-            return Rows(first.rows.installation, forks, is_batch=True)
+            return SequenceRows(first.rows.installation, forks, is_batch=True)
 
         return first._derive(("merge", *map(id, parts)), all_rows)
 
@@ -240,7 +241,7 @@ class PagedCache:
     def _derive(self, name: Any, make: Any) -> "PagedCache":
         return PagedCache(self.rows.derive(self.layer, name, make), self.layer)
 
-    def _rows_of(self, other: Any) -> Rows:
+    def _rows_of(self, other: Any) -> SequenceRows:
         if (
             not isinstance(other, PagedCache)
             or other.rows.installation is not self.rows.installation

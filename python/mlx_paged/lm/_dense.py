@@ -29,8 +29,8 @@ def is_faster(
             return False
         q_shape = 1, queries.shape[1], count, spec.head_dim
         k_shape = 1, spec.num_kv_heads, length, spec.head_dim
-        value_dim, device = spec.v_head_dim or spec.head_dim, mx.default_device().type
-        return dense.is_fused(q_shape, k_shape, value_dim, queries.dtype, has_sinks, device)
+        device = mx.default_device().type
+        return dense.is_fused(q_shape, k_shape, spec.value_dim, queries.dtype, has_sinks, device)
 
     rows = zip(sequences, step.counts, strict=True)
     return all(suits(len(sequence), count) for sequence, count in rows if count)

@@ -15,7 +15,7 @@ from mlx_lm.models import cache as stock
 
 from . import _checksums
 from ._cache import PagedCache, paged_leaves
-from ._rows import Installation, Rows
+from ._rows import Installation, SequenceRows
 from ._stand_ins import rounded
 from ._trees import leaves, map_leaves
 
@@ -88,7 +88,7 @@ def from_stock(
         sequence = manager.restore(length, contents)
     else:
         sequence = installation.manager.new_sequence()
-    rows = Rows(installation, [sequence], is_batch=False)
+    rows = SequenceRows(installation, [sequence], is_batch=False)
     return map_leaves(
         caches, lambda n, cache: PagedCache(rows, layers[n]) if n in layers else cache
     )

@@ -1,7 +1,7 @@
 """The sequences behind a model's list of caches.
 
 mlx-lm makes each change once per layer, but a sequence spans all layers. So the layers share one
-`Rows`: the first to ask makes the change, and the others only catch up.
+`SequenceRows`: the first to ask makes the change, and the others only catch up.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -38,7 +38,7 @@ class Installation:
     def has_rotary_latents(self) -> bool:
         """Such a token's two parts may differ much in size, and int8 gives them one scale."""
         layers = self.manager.layers
-        return any(s.latent and s.v_head_dim not in (None, s.head_dim) for s in layers)
+        return any(s.latent and s.value_dim != s.head_dim for s in layers)
 
     def expect_installed(self) -> None:
         if not self.is_installed:
@@ -74,7 +74,9 @@ class Step:
         return mx.unflatten(x, 0, (-1, self.width)).swapaxes(1, 2)
 
 
-class Rows:
+class SequenceRows:
+    """The sequence behind each row of mlx-lm's batch, for all the layers' caches."""
+
     def __init__(
         self, installation: Installation, sequences: list[PagedSequence], is_batch: bool
     ) -> None:
@@ -88,7 +90,7 @@ class Rows:
         self._result: Any = None
         self._offset: int | mx.array | None = None
         self._old_offset: int | mx.array = 0
-        self._derived: dict[Hashable, tuple[Rows, set[int]]] = {}
+        self._derived: dict[Hashable, tuple[SequenceRows, set[int]]] = {}
 
     def offset(self, layer: int) -> int | mx.array:
         if layer in self._behind:
@@ -110,7 +112,9 @@ class Rows:
         self._behind.remove(layer)
         return self._result  # type: ignore[no-any-return]
 
-    def derive(self, layer: int, name: Hashable, make: Callable[[], "Rows"]) -> "Rows":
+    def derive(
+        self, layer: int, name: Hashable, make: Callable[[], "SequenceRows"]
+    ) -> "SequenceRows":
         """As `change`, for new rows that leave these as they are."""
         if name not in self._derived or layer not in self._derived[name][1]:
             self._derived[name] = make(), set(self._layers)
@@ -132,8 +136,8 @@ class Rows:
         self.expect_in_step()
         return [sequence.fork() for sequence in self.sequences]
 
-    def copy(self) -> "Rows":
-        rows = Rows(self.installation, self.forks(), self.is_batch)
+    def copy(self) -> "SequenceRows":
+        rows = SequenceRows(self.installation, self.forks(), self.is_batch)
         rows._unread = self._unread
         return rows
 
@@ -188,7 +192,7 @@ class Rows:
         if self._unread is not None:
             self._unread = [self._unread[index] for index in indices]
 
-    def extend(self, other: "Rows") -> None:
+    def extend(self, other: "SequenceRows") -> None:
         self.sequences, self.is_batch = self.sequences + other.forks(), True
 
     def expect_padding(self, lengths: Sequence[int] | None) -> None:

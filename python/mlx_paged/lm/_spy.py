@@ -151,7 +151,7 @@ class Spy(Tracer):
         )
         self._has_attended = True
         self.handles_contents |= queries.dtype != self.spec.dtype
-        return mx.zeros((*queries.shape[:3], self.spec.v_head_dim or 0), queries.dtype)
+        return mx.zeros((*queries.shape[:3], self.spec.value_dim), queries.dtype)
 
     def _expect(self, condition: bool, reason: str) -> None:
         self._touched.append(self)

@@ -71,7 +71,7 @@ def _description(manager: BlockManager, namespace: str) -> str:
     The block size is left out, since records hold tokens and know nothing of blocks.
     """
     layers = [
-        [s.num_kv_heads, s.head_dim, s.v_head_dim or s.head_dim, str(s.dtype), s.window]
+        [s.num_kv_heads, s.head_dim, s.value_dim, str(s.dtype), s.window]
         + (["latent"] if s.latent else [])
         for s in manager.layers
     ]

@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..._base.options import supported_by
 from ..._base.types import Stream
 from ..blocks import Growth
-from ..group_step import GroupStep, Rows
+from ..group_step import GroupStep, TokenRows
 from ..pools import Writes
 from .group import EvictingGroup
 from .queries import Call, QuerySpan
@@ -17,7 +17,9 @@ _REFUSED = [name for name in supported_by("batch") if name not in supported_by("
 
 
 class EvictingStep(GroupStep):
-    def __init__(self, group: EvictingGroup, growths: list[Growth], rows: Rows, writes: Writes):
+    def __init__(
+        self, group: EvictingGroup, growths: list[Growth], rows: TokenRows, writes: Writes
+    ):
         super().__init__(group, growths, rows, writes)
         self._calls: dict[int, list[Call]] = {}
         wanted = list(map(group.wanted_queries, growths))

@@ -16,7 +16,7 @@ from ..._base.types import Arguments, Stream
 from ..._ops import attention
 from ..._ops.pool import KVPool
 from ..blocks import Growth
-from ..group_step import DeferringStep, GroupStep, Rows, as_indices, narrowest
+from ..group_step import DeferringStep, GroupStep, TokenRows, as_indices, narrowest
 from ..pools import Writes
 from .group import RecentGroup
 
@@ -138,7 +138,7 @@ class _RewritingStep(GroupStep):
         self._attended: set[int] = set()
 
         spans = list(map(group.carried, before))
-        held = Rows([span.start for span in spans], list(map(len, spans)))
+        held = TokenRows([span.start for span in spans], list(map(len, spans)))
         owners, positions = held.owners(), held.positions(held.starts)
         old_tables = [table for table, _, _ in before]
         is_lacking = positions < np.array([table.start for table in old_tables])[owners]
@@ -214,7 +214,7 @@ def _after_write(q: mx.array, pool: KVPool) -> mx.array:
     return ordered
 
 
-def _joined_batch(carried: Rows, new: Rows) -> tuple[mx.array | None, mx.array]:
+def _joined_batch(carried: TokenRows, new: TokenRows) -> tuple[mx.array | None, mx.array]:
     """Tables and lengths, where the blocks are single tokens: all carried ones, then all new.
 
     A lone sequence is passed as a dense cache, since each tile of a prompt checks a whole table.

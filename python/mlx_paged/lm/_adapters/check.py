@@ -9,7 +9,7 @@ from mlx_lm.models.cache import KVCache
 from ..._kv.layer_spec import LayerSpec
 from ..._kv.manager import BlockManager
 from .._cache import PagedCache
-from .._rows import Installation, Rows
+from .._rows import Installation, SequenceRows
 from .._trees import first_leaf, map_leaves
 from .adapter import Adapter, Forward
 
@@ -54,7 +54,7 @@ def _distance(call: AdaptedCall, specs: list[LayerSpec], seed: int) -> float:
     layers = [dataclasses.replace(spec, dtype=mx.float32) for spec in specs]
     manager = BlockManager(layers, max_bytes=2**30)  # the default is 0 beside a very large model
     installation = Installation(manager, adapter.layouts, False, fingerprint=str)
-    rows = Rows(installation, [manager.new_sequence()], is_batch=False)
+    rows = SequenceRows(installation, [manager.new_sequence()], is_batch=False)
     (paged,) = map_leaves([call.cache], lambda layer, _: PagedCache(rows, layer))
     (stock,) = map_leaves([call.cache], lambda *_: KVCache())
 

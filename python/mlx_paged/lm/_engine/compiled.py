@@ -15,7 +15,7 @@ import mlx.core as mx
 from ..._kv.batch import BatchStep
 from ..._kv.compiled import CompiledDecode
 from ..._kv.sequence import PagedSequence
-from .._rows import Installation, Rows, Step
+from .._rows import Installation, SequenceRows, Step
 
 log = logging.getLogger("mlx_paged.engine")
 
@@ -24,7 +24,7 @@ log = logging.getLogger("mlx_paged.engine")
 PASSES_BEFORE_A_TRACE = 5
 
 # The model's logits, from its rows, its stock caches, which it updates, and its tokens.
-Run = Callable[[Rows, list[Any], mx.array], mx.array]
+ModelCall = Callable[[SequenceRows, list[Any], mx.array], mx.array]
 
 
 def pays() -> bool:
@@ -32,7 +32,7 @@ def pays() -> bool:
     return mx.default_device().type == mx.gpu
 
 
-class GrownRows(Rows):
+class GrownRows(SequenceRows):
     """Rows of a decode whose sequences have their new slots already."""
 
     def __init__(
@@ -59,7 +59,7 @@ class CompiledModel:
     either on the host raises there, and from then on it runs as it is.
     """
 
-    def __init__(self, installation: Installation, run: Run, blank_stock: list[Any]) -> None:
+    def __init__(self, installation: Installation, run: ModelCall, blank_stock: list[Any]) -> None:
         self._installation, self._run = installation, run
         self._decode: CompiledDecode | None = CompiledDecode(
             functools.partial(_traced, installation, run, blank_stock)
@@ -109,7 +109,11 @@ class CompiledModel:
 
 
 def _traced(
-    installation: Installation, run: Run, blank_stock: list[Any], step: BatchStep, arguments: Any
+    installation: Installation,
+    run: ModelCall,
+    blank_stock: list[Any],
+    step: BatchStep,
+    arguments: Any,
 ) -> tuple[mx.array, list[Any]]:
     tokens, offset, states = arguments
     stock = list(map(copy.copy, blank_stock))

@@ -12,7 +12,7 @@ from ..._kv.sequence import PagedSequence
 from .. import _sharding
 from .._cache import PagedCache, paged_leaves
 from .._handle import Handle
-from .._rows import Rows
+from .._rows import SequenceRows
 from .._survey import takes_batches
 from .._trees import leaves, map_leaves
 from . import compiled
@@ -73,7 +73,9 @@ class _Caller:
     def __init__(self, model: Any, blank: list[Any]) -> None:
         self._model, self._blank, self.paged = model, blank, paged_leaves(blank)
 
-    def __call__(self, rows: Rows, stock: list[Any], tokens: mx.array, **extra: Any) -> mx.array:
+    def __call__(
+        self, rows: SequenceRows, stock: list[Any], tokens: mx.array, **extra: Any
+    ) -> mx.array:
         for layer in self.paged:
             layer.rows = rows
         cache, others = self._blank, iter(stock)
@@ -148,7 +150,7 @@ class Runner:
         is_decode = tokens.shape[1] == 1 and counts is None and embeddings is None
         if is_decode and self.compiled and self.compiled.is_due(sequences):
             return self.compiled.decode(sequences, stock, tokens)
-        rows = Rows(self._installation, sequences, is_batch=len(contexts) > 1)
+        rows = SequenceRows(self._installation, sequences, is_batch=len(contexts) > 1)
         rows.expect_padding(counts)
         if not self._paged:
             self.manager.append(sequences, tokens.shape[1])

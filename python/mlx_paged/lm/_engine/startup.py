@@ -172,7 +172,7 @@ def _made_up_context(runner: Runner, length: int) -> Context:
         return runner.new_context()
     contents = []
     for spec in runner.manager.layers:
-        sizes = spec.head_dim, spec.v_head_dim or spec.head_dim
+        sizes = spec.head_dim, spec.value_dim
         keys, values = (mx.zeros((length, spec.num_kv_heads, size), spec.dtype) for size in sizes)
         contents.append((keys, values))
     return Context(runner.manager.restore(length, contents), runner.blank_stock())
