@@ -17,10 +17,13 @@ inline std::string_view text(const char* name) {
   return value ? value : "";
 }
 
+inline std::string complaint(const char* name, std::string_view expected) {
+  return std::string(name) + " must be " + std::string(expected) + ", but is '" +
+         std::string(text(name)) + "'.";
+}
+
 [[noreturn]] inline void reject(const char* name, std::string_view expected) {
-  throw std::invalid_argument(
-      "[mlx_paged] " + std::string(name) + " must be " + std::string(expected) + ", but is '" +
-      std::string(text(name)) + "'.");
+  throw std::invalid_argument("[mlx_paged] " + complaint(name, expected));
 }
 
 inline bool flag(const char* name) {

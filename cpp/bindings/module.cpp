@@ -325,6 +325,7 @@ NB_MODULE(_ext, m) {
     return Arguments(operation, keywords).stream();
   });
   m.attr("MAX_HEAD_SIZE") = int(kMaxHeadSize);
+  m.attr("INT4_DIMS") = int(kInt4Dims);
   m.attr("MAX_CONTEXT_LEN") = kLongestContext;
   bind_tuning(m);
   m.def("is_tracing", is_tracing);

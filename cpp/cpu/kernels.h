@@ -49,7 +49,7 @@ struct IndexArrays {
 };
 
 // Sums weight * relu(q . k) over the heads. Without memory for scratch, gives NaN.
-void score_index(FloatType type, const IndexParams& params, const IndexArrays& arrays);
+void score_index(FloatType type, const ScoreParams& params, const IndexArrays& arrays);
 
 // A state whose lse is -inf is left out, whatever its output holds.
 void merge_states(

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
-#include <cstdlib>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -15,6 +14,7 @@
 
 #include "cpu/isa/isa.h"
 #include "cpu/kernels.h"
+#include "environment.h"
 
 namespace mlx_paged::cpu {
 namespace {
@@ -56,11 +56,6 @@ int usable_cores() {
   return std::clamp<int64_t>(cores, 1, kMaxThreads);
 }
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
 class Settings {
  public:
   Settings() : isa(read_isa("MLX_PAGED_CPU_ISA")), threads(read_threads("MLX_PAGED_NUM_THREADS")) {}
@@ -71,7 +66,7 @@ class Settings {
 
  private:
   const Isa& read_isa(const char* name) {
-    const std::string_view requested = variable(name);
+    const std::string_view requested = environment::text(name);
     const std::vector<const Isa*> isas = supported_isas();
     std::string choices;
     for (const Isa* candidate : isas) {
@@ -85,7 +80,7 @@ class Settings {
   }
 
   int read_threads(const char* name) {
-    const std::string_view requested = variable(name);
+    const std::string_view requested = environment::text(name);
     if (!requested.empty()) {
       int count = 0;
       const char* end = requested.data() + requested.size();
@@ -100,7 +95,7 @@ class Settings {
 
   void reject(const char* name, const std::string& expected) {
     error += error.empty() ? "" : " ";
-    error += name + (" must be " + expected) + ", but is '" + std::string(variable(name)) + "'.";
+    error += environment::complaint(name, expected);
   }
 };
 

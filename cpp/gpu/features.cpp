@@ -5,7 +5,6 @@
 namespace mlx_paged::gpu {
 namespace {
 
-constexpr int kLoadBytes = 16;
 // So high a cap changes no score that a float can tell from its neighbour to within 1, and to
 // divide by it would underflow.
 constexpr float kIdleSoftcap = 0x1p64f;
@@ -16,7 +15,7 @@ constexpr float kLeastLinearScale = 0x1p-126f;
 int alignment(const mx::array& array, std::initializer_list<int64_t> strides) {
   // The strides of four-bit codes count bytes, and those of all else whole items.
   const int64_t unit = array.dtype() == kInt4Words ? 1 : array.itemsize();
-  int64_t bits = kLoadBytes | array.offset();
+  int64_t bits = kWidestAccess | array.offset();
   for (const int64_t stride : strides) {
     bits |= stride * unit;
   }

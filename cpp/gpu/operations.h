@@ -65,7 +65,7 @@ void sum_masses(
 // Of `arrays`, it uses only q, the keys and the batch.
 void score_index(
     Queue& queue,
-    const IndexParams& params,
+    const ScoreParams& params,
     const AttentionArrays& arrays,
     const mx::array& weights,
     Access cache_access,

@@ -89,7 +89,8 @@ void merge_states(
   });
   const int token_bytes = params.num_heads * params.value_dim * int(out.itemsize());
   queue.launch(
-      kernel, params, buffers, params.num_tokens, ceil_div(token_bytes, 16 * kernel.threads));
+      kernel, params, buffers, params.num_tokens,
+      ceil_div(token_bytes, kWidestAccess * kernel.threads));
 }
 
 } // namespace mlx_paged::gpu

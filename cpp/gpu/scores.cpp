@@ -116,7 +116,7 @@ void sum_masses(
 
 void score_index(
     Queue& queue,
-    const IndexParams& params,
+    const ScoreParams& params,
     const AttentionArrays& arrays,
     const mx::array& weights,
     Access cache_access,

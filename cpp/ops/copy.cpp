@@ -8,8 +8,6 @@
 namespace mlx_paged {
 namespace {
 
-constexpr int kWidestUnit = 16;
-
 // The axes from `first` on that have more than one element, by falling stride.
 std::vector<int> axes_by_stride(const mx::array& array, int first) {
   std::vector<int> axes;
@@ -86,7 +84,7 @@ Copy describe_copy(const mx::array& source, const mx::array& target) {
   const int64_t source_block = stride(source, 0) * item;
   const int64_t target_block = stride(target, 0) * item;
   int64_t bits =
-      kWidestUnit | run | source.offset() | target.offset() | source_block | target_block;
+      kWidestAccess | run | source.offset() | target.offset() | source_block | target_block;
   for (const Axis& axis : axes) {
     bits |= axis.source_stride | axis.target_stride;
   }

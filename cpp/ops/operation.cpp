@@ -9,11 +9,9 @@ namespace mlx_paged {
 namespace {
 
 // Kernels store vectors, which a view at an odd offset would misalign.
-constexpr int kOutputAlignment = 16;
-
 bool can_donate(const mx::array& input, const mx::array& output) {
   return input.shape() == output.shape() && input.flags().row_contiguous &&
-         input.offset() % kOutputAlignment == 0 && mx::is_donatable(input, output);
+         input.offset() % kWidestAccess == 0 && mx::is_donatable(input, output);
 }
 
 } // namespace

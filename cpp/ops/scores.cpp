@@ -42,6 +42,15 @@ class KeyOperation : public Operation {
     return inputs.end()[settings_.piece.index > 0 ? -2 : -1];
   }
 
+  ScoreParams score_params(
+      const AttentionArrays& in, const mx::array& per_row, const mx::array& result) const {
+    return {
+        .attention = attention_params(in, settings_),
+        .per_row_token_stride = stride(per_row, 0),
+        .per_row_head_stride = stride(per_row, 1),
+        .width = result.shape(-1)};
+  }
+
   AttentionSettings settings_;
 
  private:
@@ -79,11 +88,7 @@ class PagedIndexScores final : public KeyOperation {
     }
     const AttentionArrays in = settings_.unpack(inputs);
     const mx::array& weights = per_row(inputs);
-    const IndexParams params{
-        .attention = attention_params(in, settings_),
-        .weights_token_stride = stride(weights, 0),
-        .weights_head_stride = stride(weights, 1),
-        .width = scores.shape(1)};
+    const ScoreParams params = score_params(in, weights, scores);
     run(
         [&](gpu::Queue& queue) {
           gpu::score_index(
@@ -130,11 +135,7 @@ class PagedAttentionScores final : public KeyOperation {
     }
     const AttentionArrays in = settings_.unpack(inputs);
     const mx::array& lse = per_row(inputs);
-    const ScoreParams params{
-        .attention = attention_params(in, settings_),
-        .lse_token_stride = stride(lse, 0),
-        .lse_head_stride = stride(lse, 1),
-        .width = masses.shape(2)};
+    const ScoreParams params = score_params(in, lse, masses);
     run(
         [&](gpu::Queue& queue) {
           gpu::sum_masses(

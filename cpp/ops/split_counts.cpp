@@ -16,10 +16,10 @@ void count_on_cpu(
   for (int s = 0; s < params.batch_size; ++s) {
     units += total_units(varlen_workload(&params, q, k, k_new, leftpad, s));
   }
-  const int share = units_per_core(float(units), params.heads, params.num_cores);
+  const int units_per_part = units_per_core(float(units), params.heads, params.num_cores);
   for (int s = 0; s < params.batch_size; ++s) {
-    splits[s] =
-        count_parts(varlen_workload(&params, q, k, k_new, leftpad, s), share, params.max_splits);
+    splits[s] = count_parts(
+        varlen_workload(&params, q, k, k_new, leftpad, s), units_per_part, params.max_splits);
   }
 }
 

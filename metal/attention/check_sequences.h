@@ -7,9 +7,9 @@
 #include "simd/scan.h"
 
 // A length that stands for wrong contents in the index arrays.
-STATIC_CONST int kSpoiled = -1;
+STATIC_CONST int kPoisonedLength = -1;
 
-// Wrong contents spoil all of a sequence's results, which many threadgroups write. So one
+// Wrong contents poison a sequence: all its results are NaN. Many threadgroups write those, so one
 // threadgroup per sequence looks for them first.
 template <int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void check_sequences(
@@ -28,11 +28,11 @@ template <int NUM_THREADS>
   const int s = int(position.x);
   const int me = int(simdgroup * kSimdSize + lane);
   const QueryOffsets offsets = {use_cu_seqlens ? cu_seqlens_q : nullptr};
-  bool spoiled = !offsets.are_all_valid(batch, int(lane));
+  bool poisoned = !offsets.are_all_valid(batch, int(lane));
 
   // Where the offsets are malformed, all rows count as the first sequence's.
-  Sequence sequence = Sequence{0, spoiled && s == 0 ? batch.num_queries : 0, 0};
-  if (!spoiled && offsets.num_queries(batch, s) > 0) {
+  Sequence sequence = Sequence{0, poisoned && s == 0 ? batch.num_queries : 0, 0};
+  if (!poisoned && offsets.num_queries(batch, s) > 0) {
     sequence = Sequence{
         offsets.first_query(batch, s), offsets.num_queries(batch, s),
         context_lens[int64_t(s) * batch.lens_stride]};
@@ -40,23 +40,18 @@ template <int NUM_THREADS>
       const Range keys =
           visible_keys(sequence, Range{0, sequence.num_queries}, batch.causal != 0, batch.window);
       Addressing<0> addressing = {
-          use_block_table ? block_tables : nullptr,
-          use_beams ? cache_indirection : nullptr,
-          s,
-          sequence.length,
-          keys,
-          false,
-          Selection{}};
+          use_block_table ? block_tables : nullptr, use_beams ? cache_indirection : nullptr, s,
+          sequence.length, keys};
       addressing.check_ids(params, keys, me, NUM_THREADS);
-      spoiled = addressing.met_wild_id;
+      poisoned = addressing.met_invalid_id;
     } else {
-      spoiled = true;
+      poisoned = true;
     }
   }
 
-  const int faults = sum_over_threads<NUM_THREADS, int>(spoiled ? 1 : 0, shared_faults, me).all;
+  const int faults = sum_over_threads<NUM_THREADS, int>(poisoned ? 1 : 0, shared_faults, me).all;
   if (me == 0) {
     sequences[s] = Sequence{
-        sequence.first_query, sequence.num_queries, faults > 0 ? kSpoiled : sequence.length};
+        sequence.first_query, sequence.num_queries, faults > 0 ? kPoisonedLength : sequence.length};
   }
 }

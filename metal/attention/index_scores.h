@@ -24,7 +24,7 @@ METAL_FUNC void add_head(
 // threadgroups along y share a sequence's queries.
 template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void paged_index_scores(
-    const constant IndexParams& indexing [[buffer(0)]],
+    const constant ScoreParams& scoring [[buffer(0)]],
     const device T* q [[buffer(1)]],
     const device uchar* k_cache [[buffer(2)]],
     const device float* weights [[buffer(3)]],
@@ -39,23 +39,22 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
   constexpr int kKeys = STEPS * kKeysPerStep;
   typedef HeldKeys<T, HEAD_SIZE, STEPS, FORMAT> Own;
 
-  const constant AttentionParams& params = indexing.attention;
+  const constant AttentionParams& params = scoring.attention;
   const int heads = params.batch.group;
-  const int index = indexing.first_threadgroup + int(position.x);
+  const int index = scoring.first_threadgroup + int(position.x);
   const int s = index % params.batch.num_sequences;
   const int chunk = index / params.batch.num_sequences;
   const int first_key = (chunk * (NUM_THREADS / kSimdSize) + int(simdgroup)) * kKeys;
-  const Sequence sequence =
-      Sequence{sequences[s].first_query, sequences[s].num_queries, sequences[s].length};
+  const Sequence sequence = sequences[s];
 
   // The first queries may stand before all of these keys.
   int query = int(position.y);
   for (; query < sequence.num_queries && query_position(sequence, query) < first_key;
        query += int(grid.y)) {
-    device float* scores = out + int64_t(sequence.first_query + query) * indexing.width;
-    for (int key = first_key + int(lane_index); key < min(first_key + kKeys, indexing.width);
+    device float* scores = out + int64_t(sequence.first_query + query) * scoring.width;
+    for (int key = first_key + int(lane_index); key < min(first_key + kKeys, scoring.width);
          key += kSimdSize) {
-      scores[key] = sequence.length == kSpoiled ? NAN : -INFINITY;
+      scores[key] = sequence.length == kPoisonedLength ? NAN : -INFINITY;
     }
   }
   if (query >= sequence.num_queries) {
@@ -64,13 +63,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
 
   const Lane lane = lane_at(int(lane_index));
   Addressing<0> addressing = {
-      use_block_table ? block_tables : nullptr,
-      nullptr,
-      s,
-      sequence.length,
-      Range{first_key, min(first_key + kKeys, sequence.length)},
-      false,
-      Selection{}};
+      use_block_table ? block_tables : nullptr, nullptr, s, sequence.length,
+      Range{first_key, min(first_key + kKeys, sequence.length)}};
   Own own;
   own.first_key = first_key;
   own.load_keys(
@@ -88,7 +82,7 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
       for (int t = 0; t < 2; ++t) {
         const int head = min(first + t * kTileSize + lane.row, heads - 1);
         head_weights[t] =
-            weights[token * indexing.weights_token_stride + head * indexing.weights_head_stride];
+            weights[token * scoring.per_row_token_stride + head * scoring.per_row_head_stride];
       }
       const typename Own::Products products = own.multiply(next);
       // Asked for now, so that they arrive during the sums.
@@ -103,6 +97,6 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
       }
     }
     own.store(
-        out + token * indexing.width, indexing.width, query_position(sequence, query) + 1, lane);
+        out + token * scoring.width, scoring.width, query_position(sequence, query) + 1, lane);
   }
 }

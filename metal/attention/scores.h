@@ -61,8 +61,7 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
   const int end_head = (kv_head + 1) * batch.group;
   device float* masses = out + int64_t(s) * (batch.num_kv_heads * batch.group) * scoring.width;
 
-  const Sequence sequence =
-      Sequence{sequences[s].first_query, sequences[s].num_queries, sequences[s].length};
+  const Sequence sequence = sequences[s];
   const bool causal = batch.causal != 0;
   const Range seen = visible_keys(sequence, Range{0, sequence.num_queries}, causal, batch.window);
   const Range all = Range{first_key, first_key + kKeys};
@@ -71,7 +70,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
     const int end = min(all.end, scoring.width);
     for (int head = first_head; head < end_head; head += int(grid.y)) {
       for (int key = first_key + int(lane_index); key < end; key += kSimdSize) {
-        masses[int64_t(head) * scoring.width + key] = sequence.length == kSpoiled ? NAN : 0.0f;
+        masses[int64_t(head) * scoring.width + key] =
+            sequence.length == kPoisonedLength ? NAN : 0.0f;
       }
     }
     return;
@@ -79,13 +79,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
 
   const Lane lane = lane_at(int(lane_index));
   Addressing<0> addressing = {
-      use_block_table ? block_tables : nullptr,
-      use_beams ? cache_indirection : nullptr,
-      s,
-      sequence.length,
-      keys,
-      false,
-      Selection{}};
+      use_block_table ? block_tables : nullptr, use_beams ? cache_indirection : nullptr, s,
+      sequence.length, keys};
   Own own;
   own.first_key = first_key;
   own.load_keys(
@@ -95,8 +90,8 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
   const Range queries = queries_that_see(sequence, keys, causal, batch.window);
   for (int head = first_head; head < end_head; head += int(grid.y)) {
     const device T* rows = q + sequence.first_query * params.q.token + head * params.q.head;
-    const device float* sums =
-        lse + sequence.first_query * scoring.lse_token_stride + head * scoring.lse_head_stride;
+    const device float* sums = lse + sequence.first_query * scoring.per_row_token_stride +
+                               head * scoring.per_row_head_stride;
     typename Own::Queries next =
         Own::load_queries(params, rows, params.q.token, queries.begin, queries.end, lane);
     own.clear();
@@ -107,7 +102,7 @@ template <typename T, int HEAD_SIZE, int STEPS, int FORMAT, int NUM_THREADS>
       for (int t = 0; t < 2; ++t) {
         const int row = first + t * kTileSize + lane.row;
         const int query = min(row, queries.end - 1);
-        row_lse[t] = sums[query * scoring.lse_token_stride];
+        row_lse[t] = sums[query * scoring.per_row_token_stride];
         rules[t] = score_rules(
             params, sequence, query, head,
             RuleArrays{

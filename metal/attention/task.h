@@ -121,13 +121,13 @@ struct Task {
     const bool has_other_tiles =
         item.num_queries > 1 && tile.count < item.num_queries * batch.group;
     if (use_cu_seqlens && key_span == 0 && has_other_tiles) {
-      // A wild id spoils the whole sequence, also where only its other tiles meet it.
+      // An invalid id poisons the whole sequence, also where only its other tiles meet it.
       const Range all_keys =
           visible_keys(sequence, Range{0, item.num_queries}, batch.causal != 0, batch.window);
       addressing.check_ids(params, all_keys, item.part * THREADS + me, item.parts * THREADS);
     } else if (!has_read_keys) {
       addressing.check_ids(params, addressing.keys, me, THREADS);
     }
-    return simd_any(addressing.met_wild_id) || has_wrong_lengths;
+    return simd_any(addressing.met_invalid_id) || has_wrong_lengths;
   }
 };

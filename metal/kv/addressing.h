@@ -46,8 +46,8 @@ struct Addressing {
   const device int* cache_indirection;
   int sequence;
   int length;
-  Range keys;       // all others may hold anything, and so may their table entries
-  bool met_wild_id; // a block or beam out of range, in whose place the last one was read
+  Range keys;          // all others may hold anything, and so may their table entries
+  bool met_invalid_id; // a block or beam out of range, in whose place the last one was read
   Selection selection;
 
   // In its sequence. A selected key that is skipped, or is not among `keys`, has kSkipped.
@@ -119,7 +119,7 @@ struct Addressing {
   }
 
   METAL_FUNC int checked(int id, int count) thread {
-    met_wild_id = uint(id) >= uint(count) || met_wild_id;
+    met_invalid_id = uint(id) >= uint(count) || met_invalid_id;
     return int(min(uint(id), uint(count - 1)));
   }
 
@@ -137,14 +137,14 @@ struct Addressing {
   }
 
   // A key that is skipped is read from the cache's first slot. To need no branch it still looks up
-  // some visible position, whose id may be wild without harm.
+  // some visible position, whose id may be invalid without harm.
   METAL_FUNC Slot selected_slot(const constant AttentionParams& params, int key) thread {
     const int position = selection.position_of(params, key);
     const int looked_up = max(position, selection.visible.begin);
-    const bool had_met_wild_id = met_wild_id;
+    const bool had_met_invalid_id = met_invalid_id;
     const Slot slot = unchecked_slot(params, looked_up, looked_up);
     const bool is_skipped = position == kSkipped;
-    met_wild_id = is_skipped ? had_met_wild_id : met_wild_id;
+    met_invalid_id = is_skipped ? had_met_invalid_id : met_invalid_id;
     return Slot{is_skipped ? 0 : slot.block, is_skipped ? 0 : slot.index};
   }
 

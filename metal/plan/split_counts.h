@@ -29,9 +29,9 @@ template <int NUM_THREADS>
     units += shared_units[i];
   }
 
-  const int share = units_per_core(float(units), params.heads, params.num_cores);
+  const int units_per_part = units_per_core(float(units), params.heads, params.num_cores);
   for (int s = own.begin; s < own.end; ++s) {
     const Workload work = varlen_workload(&params, q, k, k_new, leftpad, s);
-    splits[s] = count_parts(work, share, params.max_splits);
+    splits[s] = count_parts(work, units_per_part, params.max_splits);
   }
 }

@@ -42,6 +42,9 @@ enum Rotation {
 
 enum { kSimdSize = 32 };
 
+// The most bytes that a GPU thread loads or stores at once. Their address is a multiple of this.
+enum { kWidestAccess = 16 };
+
 // A simdgroup takes keys a step at a time: two 8 x 8 matrices. lanes.h deals them out in quads.
 enum { kKeysPerStep = 16, kKeysPerQuad = 4 };
 
@@ -212,22 +215,14 @@ struct TiledAttentionParams {
   int end_query;
 };
 
-// Sums attention weights per key. Of `attention`, all that concerns values or sinks is unused.
+// For attention masses and the indexer's scores. Of `attention`, all that concerns values or sinks
+// is unused. Each takes one more float for each query and head: the lse, or the head's weight.
 struct ScoreParams {
   AttentionParams attention;
-  int64_t lse_token_stride;
-  int64_t lse_head_stride;
+  int64_t per_row_token_stride;
+  int64_t per_row_head_stride;
   int width;             // of the result: the capacity, unless the cache has no blocks
   int first_threadgroup; // of a call that is cut into pieces: where this one's grid begins
-};
-
-// The indexer's scores. Of `attention`, only q, the keys and the batch are used.
-struct IndexParams {
-  AttentionParams attention;
-  int64_t weights_token_stride;
-  int64_t weights_head_stride;
-  int width; // as in ScoreParams
-  int first_threadgroup;
 };
 
 struct PlanParams {

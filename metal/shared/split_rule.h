@@ -15,18 +15,19 @@ inline int64_t total_units(Workload work) {
   return int64_t(work.row_tiles) * int64_t(work.key_units);
 }
 
-// A fair share of the batch, and a tenth more so that near-even batches fit one wave.
+// The batch divided evenly among the cores, and a tenth more so that near-even batches fit one
+// wave.
 inline int units_per_core(float batch_units, int heads, int cores) {
-  const float share = batch_units * 1.1f * float(heads) / float(cores);
-  if (share >= 2147483648.0f) {
+  const float units = batch_units * 1.1f * float(heads) / float(cores);
+  if (units >= 2147483648.0f) {
     return 2147483647;
   }
-  const int whole = int(share);
-  return float(whole) < share || whole < 1 ? whole + 1 : whole;
+  const int whole = int(units);
+  return float(whole) < units || whole < 1 ? whole + 1 : whole;
 }
 
-inline int count_parts(Workload work, int share, int most) {
-  const int parts = ceil_div(work.key_units, share);
+inline int count_parts(Workload work, int units_per_part, int most) {
+  const int parts = ceil_div(work.key_units, units_per_part);
   const int allowed = parts < most ? parts : most;
   return allowed > 1 ? allowed : 1;
 }

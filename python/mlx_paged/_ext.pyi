@@ -6,6 +6,7 @@ import mlx.core as mx
 _Arguments = dict[str, Any]
 
 MAX_HEAD_SIZE: int
+INT4_DIMS: int
 MAX_CONTEXT_LEN: int
 TUNING_CHOICES: dict[str, tuple[int, ...]]
 

@@ -114,8 +114,7 @@ class Batch:
         attention, inputs = self.arguments()
         lse = self.reference()[1].astype(np.float32)
         width = attention.batch.capacity
-        params = c_type("ScoreParams")(attention=attention, width=width)
-        params.lse_token_stride, params.lse_head_stride = strides(lse, 2)
+        params = c_type("ScoreParams")(attention, *strides(lse, 2), width)
         masses = np.full((len(self.lens), self.q.shape[1], width), 123, np.float32)
         kernels.call(
             "sum_masses", TYPES.index(self.dtype), params, *inputs, None, None, lse, masses
@@ -127,7 +126,7 @@ class Batch:
     def index_scores(self, kernels: Kernels, weights: np.ndarray) -> np.ndarray:
         attention, inputs = self.arguments()
         width = attention.batch.capacity
-        params = c_type("IndexParams")(attention, *strides(weights), width)
+        params = c_type("ScoreParams")(attention, *strides(weights), width)
         scores = np.full((len(self.q), width), 123, np.float32)
         kernels.call(
             "score_index", TYPES.index(self.dtype), params, *inputs, None, None, weights, scores

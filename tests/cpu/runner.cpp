@@ -112,7 +112,7 @@ struct Call {
     } else if (function == "sum_masses") {
       sum_masses(type, as<ScoreParams>(), {attention(), b[16], b[17]});
     } else if (function == "score_index") {
-      score_index(type, as<IndexParams>(), {attention(), b[16], b[17]});
+      score_index(type, as<ScoreParams>(), {attention(), b[16], b[17]});
     } else if (function == "merge_states") {
       merge_states(type, as<MergeParams>(), b[0], b[1], b[2], b[3]);
     } else if (function == "store_tokens" || function == "gather_tokens") {

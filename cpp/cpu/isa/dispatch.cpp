@@ -6,7 +6,7 @@ void attend(FloatType type, const AttentionParams& params, const AttentionArrays
   active_isa().attend(type, params, arrays);
 }
 
-void score_index(FloatType type, const IndexParams& params, const IndexArrays& arrays) {
+void score_index(FloatType type, const ScoreParams& params, const IndexArrays& arrays) {
   active_isa().score_index(type, params, arrays);
 }
 

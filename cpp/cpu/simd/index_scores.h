@@ -14,11 +14,11 @@ inline Floats index_term(Floats products, Floats weights) {
   return (products < 0 ? Floats{} : products) * weights;
 }
 
-inline void score_index(FloatType type, const IndexParams& params, const IndexArrays& arrays) {
+inline void score_index(FloatType type, const ScoreParams& params, const IndexArrays& arrays) {
   AttentionParams unscaled = params.attention;
   unscaled.score = {.scale = 1};
   const BatchParams& batch = unscaled.batch;
-  const RowNumbers weights{arrays.weights, params.weights_token_stride, params.weights_head_stride};
+  const RowNumbers weights{arrays.weights, params.per_row_token_stride, params.per_row_head_stride};
   try {
     const std::vector<std::optional<QueryTile>> queries = read_queries(unscaled, arrays.attention);
     const auto run = [&](int64_t task, ScoreWorkspace& workspace) {

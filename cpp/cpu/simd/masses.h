@@ -26,7 +26,7 @@ inline void add_head_masses(
     float* masses,
     ScoreWorkspace& workspace) {
   const BatchParams& batch = params.attention.batch;
-  const RowNumbers lse{arrays.lse, params.lse_token_stride, params.lse_head_stride};
+  const RowNumbers lse{arrays.lse, params.per_row_token_stride, params.per_row_head_stride};
   const Range queries = queries_that_see(sequence, keys, batch.causal, batch.window);
   for (int first = queries.begin; first < queries.end; first += kTileRows) {
     // As a group of one, the rows are this head's alone.

@@ -73,7 +73,7 @@ class TileAttention {
       }
       end_chunk(states);
     }
-    if (places.met_wild_id()) {
+    if (places.met_invalid_id()) {
       spoil(states);
     }
   }

@@ -47,8 +47,8 @@ class TilePlaces {
   TileKeys keys() const { return keys_; }
   bool is_done() const { return num_spans_ == 0; }
 
-  // Whether a selected key was left out because its block or beam id is wild.
-  bool met_wild_id() const { return met_wild_id_; }
+  // Whether a selected key was left out because its block or beam id is invalid.
+  bool met_invalid_id() const { return met_invalid_id_; }
 
   // Calls visit(index in the tile of the span's first token, span).
   template <class Visit>
@@ -78,7 +78,7 @@ class TilePlaces {
             positions[count++] = position + i;
           }
         } else {
-          met_wild_id_ = true;
+          met_invalid_id_ = true;
         }
         position += span.count;
       });
@@ -93,7 +93,7 @@ class TilePlaces {
   SlotSpan spans_[kTileKeys];
   int num_spans_;
   int positions_[2][kTileKeys + kLanes];
-  bool met_wild_id_ = false;
+  bool met_invalid_id_ = false;
 };
 
 } // namespace mlx_paged::cpu::ISA

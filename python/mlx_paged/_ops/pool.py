@@ -30,7 +30,6 @@ _STORAGE_TYPES = {
     "k8v4": (mx.int8, mx.uint32),
     "int4": (mx.uint32, mx.uint32),
 }
-_FOUR_BIT_DIMS = 16  # `kInt4Dims` in metal/shared/params.h
 _STORAGE_NAMES = ("k_cache", "v_cache", *CacheFormat.__annotations__)
 _MOST_SLOTS = 2**31 - 2
 
@@ -437,10 +436,10 @@ def _check_four_bits(name: str, head_dim: int, v_head_dim: int, latent: bool) ->
             f"kv_cache_dtype={name!r} cannot store a latent cache: four bits need a rotation, "
             "which would mix its values with its other dims. Use 'fp8'.",
         )
-    if head_dim % _FOUR_BIT_DIMS or v_head_dim % _FOUR_BIT_DIMS:
+    if head_dim % _ext.INT4_DIMS or v_head_dim % _ext.INT4_DIMS:
         raise argument_error(
             "KVPool",
-            f"kv_cache_dtype={name!r} needs head sizes that are multiples of {_FOUR_BIT_DIMS}, but "
+            f"kv_cache_dtype={name!r} needs head sizes that are multiples of {_ext.INT4_DIMS}, but "
             f"those of K and V are {head_dim} and {v_head_dim}. Use 'int8'.",
         )
 
