@@ -199,7 +199,8 @@ nb::tuple bind_plan(const char* operation, nb::dict keywords) {
   Batch batch = read_batch(in, in.required<array>("k_cache"));
   batch.cu_seqlens_q = in.optional<array>("cu_seqlens_q");
   return to_python(plan_attention(
-      in, std::move(batch), in.optional<int>("window"), in.optional<int>("max_query_len"),
+      in, std::move(batch), in.optional<array>("v_cache"), in.optional<int>("v_head_dim"),
+      in.optional<int>("window"), in.optional<int>("max_query_len"),
       in.optional<int>("max_context_len")));
 }
 

@@ -202,8 +202,12 @@ void attend(
       .batch = params.batch,
       .has_cu_seqlens = arrays.cu_seqlens_q.has_value(),
       .head =
-          {int(arrays.q.itemsize()), params.head_dim, params.value_dim, params.format != kPlain,
-           params.is_latent != 0, value_format(params.format) == kInt4 ? kInt4Dims : 8},
+          {.item_size = int(arrays.q.itemsize()),
+           .key_dims = params.head_dim,
+           .value_dims = params.value_dim,
+           .has_scales = params.format != kPlain,
+           .is_latent = params.is_latent != 0,
+           .has_int4_values = value_format(params.format) == kInt4},
       .splitting = splitting,
       .longest_context = params.batch.capacity,
       .is_reused = false};

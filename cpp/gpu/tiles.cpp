@@ -37,9 +37,10 @@ int resident_threadgroups(const Limits& limits, int registers, int simdgroups) {
 
 // The fewest slices in which `registers` fit the budget, as far as the head divides evenly.
 int streamed_slices(HeadShape head, int registers, int budget, int most) {
+  const int multiple = head.has_int4_values ? kInt4Dims : 8;
   int slices = 1;
   while (registers > budget * slices && 2 * slices <= most &&
-         (head.key_dims | head.value_dims) % (2 * slices * head.slice_multiple) == 0) {
+         (head.key_dims | head.value_dims) % (2 * slices * multiple) == 0) {
     slices *= 2;
   }
   return slices;

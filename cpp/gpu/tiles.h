@@ -14,9 +14,9 @@ struct HeadShape {
   int item_size; // of the queries
   int key_dims;
   int value_dims;
-  bool has_scales = false;
-  bool is_latent = false;
-  int slice_multiple = 8; // of the dims that a simdgroup streams
+  bool has_scales;
+  bool is_latent;
+  bool has_int4_values;
 };
 
 struct Tiles {

@@ -2,6 +2,7 @@
 
 #include "environment.h"
 #include "ops/operation.h"
+#include "ops/storage.h"
 
 namespace mlx_paged {
 namespace {
@@ -59,10 +60,16 @@ gpu::Splitting splitting_with_override(gpu::Splitting requested) {
 Plan plan_attention(
     const Call& call,
     Batch batch,
+    const std::optional<mx::array>& v_cache,
+    std::optional<int> v_head_dim,
     std::optional<int> window,
     std::optional<int> max_query_len,
     std::optional<int> max_context_len) {
   check_batch(call, batch, window);
+  check_values(call, batch.k_cache, v_cache, v_head_dim);
+  if (v_cache) {
+    check_head_size(call, "v_cache", *v_cache, cache_shape(*v_cache).head_dim);
+  }
   call.expect_at_least("max_query_len", max_query_len.value_or(0), 0);
   call.expect_at_least("max_context_len", max_context_len.value_or(0), 0);
   const BatchParams params = batch_params(batch, /*causal=*/true, window);
@@ -70,12 +77,17 @@ Plan plan_attention(
 
   gpu::PlanLayout layout{.batch = params, .has_cu_seqlens = is_ragged};
   if (gpu::Launcher* launcher = launcher_for(call.stream()); launcher && params.num_queries > 0) {
+    const mx::array& values = v_cache ? *v_cache : batch.k_cache;
     const gpu::PlanRequest request{
         .batch = params,
         .has_cu_seqlens = is_ragged,
         .head =
-            {int(batch.q.itemsize()), batch.q.shape(2), batch.q.shape(2),
-             !mx::issubdtype(batch.k_cache.dtype(), mx::floating)},
+            {.item_size = int(batch.q.itemsize()),
+             .key_dims = batch.q.shape(2),
+             .value_dims = v_head_dim.value_or(cache_shape(values).head_dim),
+             .has_scales = !mx::issubdtype(batch.k_cache.dtype(), mx::floating),
+             .is_latent = v_head_dim.has_value(),
+             .has_int4_values = values.dtype() == gpu::kInt4Words},
         .splitting = splitting_with_override({}),
         .longest_context = max_context_len.value_or(params.capacity),
         .is_reused = true};

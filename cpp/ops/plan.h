@@ -10,9 +10,12 @@ struct Plan {
   gpu::PlanLayout layout; // on the CPU, which plans as it runs, only the batch is set
 };
 
+// With neither `v_cache` nor `v_head_dim`, the values are taken to be like the keys.
 Plan plan_attention(
     const Call& call,
     Batch batch,
+    const std::optional<mx::array>& v_cache,
+    std::optional<int> v_head_dim,
     std::optional<int> window,
     std::optional<int> max_query_len,
     std::optional<int> max_context_len);

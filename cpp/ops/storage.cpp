@@ -101,26 +101,35 @@ void check_latent_dims(const Call& call, const mx::array& k_cache, int dims) {
   }
 }
 
+void check_values(
+    const Call& call,
+    const mx::array& k_cache,
+    const std::optional<mx::array>& v_cache,
+    std::optional<int> v_head_dim) {
+  if (v_cache && v_head_dim) {
+    call.fail("v_head_dim is for a latent cache, so v_cache must be None");
+  }
+  if (v_cache) {
+    check_value_cache(call, k_cache, *v_cache);
+  } else if (v_head_dim) {
+    check_latent_dims(call, k_cache, *v_head_dim);
+  }
+}
+
 Storage check_storage(
     const Call& call, const CacheArguments& caches, const char* rows_name, const mx::array& rows) {
   check_key_cache(call, caches.k_cache);
   call.expect_float(rows_name, rows);
   const CacheFormat format = check_format(call, caches, rows_name, rows);
   const Cache keys = check_scale(call, "k_scale", caches.k_scale, caches.k_cache, format);
+  check_values(call, caches.k_cache, caches.v_cache, caches.v_head_dim);
   if (caches.v_cache) {
-    if (caches.v_head_dim) {
-      call.fail("v_head_dim is for a latent cache, so v_cache must be None");
-    }
-    check_value_cache(call, caches.k_cache, *caches.v_cache);
     return {
         keys, check_scale(call, "v_scale", caches.v_scale, *caches.v_cache, format), format,
         caches.pooled};
   }
   if (!std::holds_alternative<std::monostate>(caches.v_scale)) {
     call.fail("The values of a latent cache have the scales of its keys, so v_scale must be None");
-  }
-  if (caches.v_head_dim) {
-    check_latent_dims(call, caches.k_cache, *caches.v_head_dim);
   }
   // A write does not need to know which dims are values.
   const int dims = caches.v_head_dim.value_or(kMaxHeadSize);

@@ -62,6 +62,13 @@ void check_scale_shape(
 
 void check_latent_dims(const Call& call, const mx::array& k_cache, int dims);
 
+// Checks the cache of the values, or else how many dims of a latent key they are.
+void check_values(
+    const Call& call,
+    const mx::array& k_cache,
+    const std::optional<mx::array>& v_cache,
+    std::optional<int> v_head_dim);
+
 // `rows` are the queries or keys whose type a float cache must have.
 Storage check_storage(
     const Call& call, const CacheArguments& caches, const char* rows_name, const mx::array& rows);

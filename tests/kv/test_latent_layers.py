@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from support import attention_launches
 
 import mlx_paged as mp
 
@@ -47,6 +48,27 @@ def test_steps_equal_those_of_a_layer_with_values(fast_backend, window):
     outs = [step.attend_decode(layer, q, softcap=2.0) for layer in (0, 1)]
     assert mx.allclose(*outs, atol=1e-5)
     assert mx.allclose(outs[0][:, :, 0], step.attend(1, q[:, :, 0], softcap=2.0), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "v_head_dim", "latent"), [(20, 576, 512, True), (64, 192, 128, False)]
+)
+def test_a_step_is_planned_for_the_size_of_its_values(
+    kernel_backend, tiles, launches, heads, head_dim, v_head_dim, latent
+):
+    sizes = {"dtype": mx.bfloat16, "v_head_dim": v_head_dim, "latent": latent}
+    q = mx.zeros((2, heads, head_dim), mx.bfloat16)
+    pool = mp.KVPool(1, 1, head_dim, **sizes)
+    mx.eval(pool.attend(q, mx.zeros((2, 128), mx.int32), mx.array([1, 1])))
+    (unplanned,) = attention_launches(launches)
+
+    manager = mp.BlockManager([mp.LayerSpec(1, head_dim, **sizes)])
+    sequences = [manager.new_sequence() for _ in range(2)]
+    manager.append(sequences, [2047, 1])
+    step = manager.append(sequences)
+    step.write(0, q[:, :1], None if latent else q[:, :1, :v_head_dim])
+    mx.eval(step.attend(0, q))
+    assert [launch.grid for launch in attention_launches(launches)] == [unplanned.grid]
 
 
 def test_restore_takes_a_read_or_keys_alone():

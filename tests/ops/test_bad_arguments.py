@@ -120,7 +120,13 @@ WRONG_VALUES = {
         ({"cu_seqlens_prefix": ints(3)}, "cu_seqlens_prefix|prefix_lens|(3,)"),
         ({"return_lse": "yes"}, "return_lse|True or False|str"),
     ],
-    mp.plan_attention: [({"max_query_len": -1}, "max_query_len|at least 0|-1")],
+    mp.plan_attention: [
+        ({"max_query_len": -1}, "max_query_len|at least 0|-1"),
+        ({"v_head_dim": 72}, "v_head_dim|64|72"),
+        ({"v_cache": CACHE, "v_head_dim": 32}, "v_head_dim|v_cache must be None"),
+        ({"v_cache": mx.zeros((5, 2, 16))}, "v_cache|(5, 2, 16)"),
+        ({"v_cache": mx.zeros((5, 2, 16, 0))}, "v_cache|head size|(5, 2, 16, 0)"),
+    ],
     mp.merge_attention_states: [
         ({"outs": mx.zeros((3, 4, 8))}, "outs|[N, T, H, Dv]|(3, 4, 8)"),
         ({"lses": mx.zeros((2, 3, 5))}, "lses|outs|(2, 3, 5)|(2, 3, 4, 8)"),

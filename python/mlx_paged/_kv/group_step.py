@@ -192,6 +192,8 @@ class GroupStep(DeferringStep):
                 q.squeeze(2) if has_token_axis else q,
                 k_cache,
                 *self._seen_batch,
+                v_cache=None if pool._latent_dims else pool._arrays[1],
+                v_head_dim=pool._latent_dims,
                 cu_seqlens_q=self._cu_seqlens,
                 window=window,
                 max_query_len=max(self._counts),

@@ -13,6 +13,8 @@ def plan_attention(
     block_tables: mx.array | None,
     context_lens: mx.array,
     *,
+    v_cache: mx.array | None = None,
+    v_head_dim: int | None = None,
     cu_seqlens_q: mx.array | None = None,
     window: int | None = None,
     max_query_len: int | None = None,
@@ -21,14 +23,16 @@ def plan_attention(
 ) -> AttentionPlan:
     """Plans one step's attention on the device, for all layers with the same heads.
 
-    The arguments are those of :func:`paged_attention`; of ``q``, ``k_cache`` and ``block_tables``
+    The arguments are those of :func:`paged_attention`; of ``q``, the caches and ``block_tables``
     only shapes and types are used. A plan belongs to its ``cu_seqlens_q``: on a GPU, a call with
     other offsets may give NaN. Other context lengths only make it slower.
 
     Args:
+        v_cache: The values, if their head size is not that of the keys.
+        v_head_dim: The values' size in a latent cache.
         max_query_len: The most queries of any sequence, if known. It picks the tile size.
         max_context_len: The longest context, if known. Short ones need no reduce kernel.
-            Both are hints: a wrong one costs time, and changes no result.
+            All four are hints: a wrong or missing one costs time, and changes no result.
 
     Example:
         >>> layers = mx.random.normal((3, 2, 8, 2, 16, 64))  # K and V of three layers
