@@ -122,8 +122,8 @@ WRONG_VALUES = {
     ],
     mp.plan_attention: [
         ({"max_query_len": -1}, "max_query_len|at least 0|-1"),
-        ({"v_head_dim": 72}, "v_head_dim|64|72"),
-        ({"v_cache": CACHE, "v_head_dim": 32}, "v_head_dim|v_cache must be None"),
+        ({"v_cache": None, "v_head_dim": 72}, "v_head_dim|64|72"),
+        ({"v_head_dim": 32}, "v_head_dim|v_cache must be None"),
         ({"v_cache": mx.zeros((5, 2, 16))}, "v_cache|(5, 2, 16)"),
         ({"v_cache": mx.zeros((5, 2, 16, 0))}, "v_cache|head size|(5, 2, 16, 0)"),
     ],

@@ -203,10 +203,10 @@ struct StagedAccumulator {
     const Slot slot = task.addressing.slot_of(params, key);
     if (Sizes::kIsLatent) {
       // Making the value finite has changed the key too. Its true score was infinite or NaN.
-      const bool is_spoiled = has_non_finite_dim(params, task, slot);
+      const bool is_poisoned = has_non_finite_dim(params, task, slot);
       UNROLL
       for (int t = 0; t < kRowTiles; ++t) {
-        rows[t].state.sum = sees[t] && is_spoiled ? NAN : rows[t].state.sum;
+        rows[t].state.sum = sees[t] && is_poisoned ? NAN : rows[t].state.sum;
       }
       return;
     }
