@@ -65,6 +65,9 @@ def test_a_name_that_fails_loses_nothing(saved, serve, tmp_path):
     ):
         with pytest.raises(openai.NotFoundError, match="Cannot load"):
             client.complete(PROMPT, **body)
+    for name, ending in ((f"{saved()}x", r"\."), ("./typo", r"\."), ("models/typo", ", and no")):
+        with pytest.raises(openai.NotFoundError, match=f"{name}: there is no such folder{ending}"):
+            client.complete(PROMPT, model=name)
     with pytest.raises(openai.NotFoundError, match="--served-model-name"):
         client.complete(PROMPT, model="an-agents-own")
     assert cached(client.complete(PROMPT, model=saved() + "/")) == 39

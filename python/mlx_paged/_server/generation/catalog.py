@@ -106,7 +106,14 @@ class Catalog:
 
 
 def _download(name: str) -> str:
-    return huggingface_hub.snapshot_download(name, allow_patterns=DEFAULT_ALLOW_PATTERNS)
+    """The name may as well be a mistyped folder, of which the hub's errors say nothing."""
+    try:
+        return huggingface_hub.snapshot_download(name, allow_patterns=DEFAULT_ALLOW_PATTERNS)
+    except huggingface_hub.errors.HFValidationError:
+        raise FileNotFoundError("there is no such folder.") from None
+    except Exception as error:
+        detail = f"there is no such folder, and no download from Hugging Face: {error}"
+        raise FileNotFoundError(detail) from None
 
 
 def _adapter_folder(name: str | None) -> Path | None:
