@@ -331,6 +331,7 @@ def test_what_cannot_work_is_refused_by_name():
     refused = {
         "mask": mx.array([True]),
         "key_indices": mx.zeros((200, 1, 1), mx.int32),
+        "cache_indirection": mx.zeros((1, 1, 200), mx.int32),
         "causal": False,
         "tree_mask": mx.ones((200, 200), mx.bool_),
     }

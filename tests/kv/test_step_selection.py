@@ -50,6 +50,22 @@ def test_masks_and_indices_name_absolute_positions(fast_backend, seed):
 
 
 @pytest.mark.parametrize("window", [None, 6])
+def test_beams_name_absolute_positions(fast_backend, window):
+    rng = np.random.default_rng(2)
+    keys, q = (rng.standard_normal((2, count, 8), np.float32) for count in (30, HEADS))
+    layer = mp.LayerSpec(1, 8, dtype=mx.float32, window=window, latent=True)
+    manager = mp.BlockManager([layer], block_size=4)
+    sequences = [manager.restore(29, [(mx.array(k[:29, None]), None)]) for k in keys]
+    step = manager.append(sequences)
+    step.write(0, mx.array(keys[:, 29:]), None)
+    beams = rng.integers(0, 2, (2, 30), np.int32)
+    seen = keys[beams, np.arange(30)][:, -(window or 30) :]
+    weights = np.exp(q @ seen.swapaxes(1, 2) / 8**0.5)
+    actual = step.attend(0, mx.array(q), cache_indirection=mx.array(beams[None]))
+    np.testing.assert_allclose(actual, weights @ seen / weights.sum(2, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [None, 6])
 @pytest.mark.parametrize("counts", [[1, 1], [4, 0, 3]], ids=["decode", "chunks"])
 def test_index_scores_have_a_column_for_each_position(fast_backend, window, counts):
     rng = np.random.default_rng(1)
@@ -77,6 +93,7 @@ def test_a_layer_that_evicts_refuses_them_by_name():
     step, *_ = make_step(np.random.default_rng(0), None, [1], eviction=eviction)
     q = mx.ones((1, HEADS, 8))
     options = {"mask": mx.ones((1, 1, 48)), "key_indices": mx.array([[[0]]]), "key_span": 2}
+    options["cache_indirection"] = mx.zeros((1, 1, 48), mx.int32)
     for name, value in options.items():
         with pytest.raises(ValueError, match=f"{name} cannot apply to layer 0, which evicts"):
             step.attend(0, q, **{name: value})
@@ -91,6 +108,6 @@ def test_a_step_takes_its_column_of_the_options_and_refuses_the_rest():
     q = mx.ones((2, HEADS, 8))
     defaults = {name: OPTIONS[name].default for name in supported_by("batch")}
     assert mx.array_equal(step.attend(0, q, **defaults), step.attend(0, q))
-    for name in {*OPTIONS, "misspelt"} - {*defaults}:
+    for name in {*OPTIONS, "misspelt"} - {*defaults, "plan"}:
         with pytest.raises(TypeError, match=rf"^\[BatchStep.attend\] .*no (option )?{name}\b"):
             step.attend(0, q, **{name: 7})

@@ -146,7 +146,17 @@ def test_standard_input(folder, command, encoding):
         (["--prompt", "w1", "--prompt", " "], 1, "Prompt 2 is empty"),
         (["--prompt", "-"], 1, "must be UTF-8"),
         (["--prompt", "w1", "--system-prompt", "-"], 1, "Standard input must be UTF-8"),
-        (["--prompt", "w1", "--top-p", "2"], 1, "top_p must be a number from 0 to 1"),
+        (["--prompt", "w1", "--top-p", "2"], 2, "--top-p: must be from 0 to 1"),
+        (
+            ["--prompt", "w1", "--chunk-seconds", "4000"],
+            2,
+            "--chunk-seconds: must be from 0 to 3600",
+        ),
+        (["--prompt", "w1", "--kv-cache-dtype", "int4"], 1, "generate: --kv-cache-dtype='int4'"),
+        (["--prompt", "w1", "--beams", "2", "--kv-cache-bytes", "1KiB"], 1, "-bytes is 1,024,"),
+        (["--prompt", "w1", "--cache-dir", ""], 1, "--cache-dir must be a folder"),
+        (["--prompt", "w1", "--cache-dir", f"{__file__}/x"], 1, "command.py is a file"),
+        (["--prompt", "w1", "--model", "./cache_dir"], 1, "./cache_dir: there is no such"),
         (["--prompt", "w1", "--beams", "2", "--seed", "1"], 1, "--seed cannot be used with"),
         (["--prompt", "w1", "--kv-cache-bytes", "1KB"], 1, "can never fit"),
         (["--prompt", "w1", "--beams", "0"], 2, "at least 1, but is '0'"),
@@ -162,6 +172,13 @@ def test_standard_input(folder, command, encoding):
 def test_bad_arguments(command, arguments, code, message):
     result = command(*arguments, stdin=b"caf\xe9")
     assert result[:2] == (code, "") and message in result[2]
+
+
+def test_a_warning_names_the_flag(command, tmp_path):
+    folder = save_model(tmp_path, make_model("deepseek_v3"), None)
+    code, _, err = command("--model", folder, "--prompt", "w1", "--kv-cache-dtype", "int8")
+    assert code == 0
+    assert re.search(r"generate: warning: int8 .* Use --kv-cache-dtype='fp8'\.\nPrompt", err)
 
 
 def test_a_folder_without_a_model(command, tmp_path):

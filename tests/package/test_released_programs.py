@@ -2,6 +2,9 @@
 
 import contextlib
 import io
+import re
+import types
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -9,6 +12,7 @@ from released import calls, commands, models, names, recorded, requests
 from serve_support import paged_server
 
 from mlx_paged import _cli, lm
+from mlx_paged._cli.abbreviations import expand_abbreviations
 from mlx_paged._server.query import Query
 from mlx_paged.lm._engine import engine
 
@@ -56,8 +60,6 @@ def test_calls_give_the_same_results():
             return str(error)
 
     known, old = calls.with_each_option() | calls.PROGRAMS, recorded("calls")
-    # The release let these slip through, but they were not among a step's options.
-    del old["BatchStep.attend(plan)"], old["BatchStep.attend(cache_indirection)"]
     assert_kept({name: outcome(known[name]) for name in old}, old)
 
 
@@ -85,6 +87,39 @@ def test_flags_keep_their_values_and_defaults():
         new[f"serve [{flag}]"] = value
     # The release put in that number later. Foreign origins are refused unless they are allowed.
     assert_kept(new, old | {"serve [--prompt-cache-size]": 1024, "serve [--allowed-origins]": []})
+
+
+@pytest.mark.parametrize("command", _cli._COMMANDS)
+def test_abbreviations_mean_the_same_flags(command):
+    old = {*re.findall(rf"^{command} \[(.*)\]$", "\n".join(recorded("flags")), re.M), "--help"}
+    new = commands.parser_of(_cli._COMMANDS[command])._option_string_actions
+
+    def meanings(start, flags):
+        return [start] if start in flags else [flag for flag in flags if flag.startswith(start)]
+
+    for start in {flag[:end] for flag in (*old, *new) for end in range(3, len(flag) + 1)}:
+        (_, alone), (_, joined) = (expand_abbreviations([command, start + x]) for x in ("", "=1"))
+        assert joined == f"{alone}=1"
+        if len(meant := meanings(start, old)) == 1:
+            assert meanings(alone, new) == meant
+        else:
+            assert alone == start
+
+
+def test_generate_takes_the_old_abbreviations(folders):
+    expected = recorded("generate")["--prompt w9 --kv-cache-dtype int8"]
+    assert commands.generate("--pr w9 --kv int8 --t=64", folders) == expected
+
+
+@pytest.mark.parametrize("search", [lm.beam_search, lm.generate_samples])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "lfm2"])
+def test_progress_is_reported_before_each_chunk_and_at_the_end(search, family):
+    tokenizer = types.SimpleNamespace(eos_token_ids=set(), decode=str)
+    with lm.install(model := models.fixed_model(family)):
+        for length, expected in {1: [1], 2: [0, 2], 17: [0, 8, 17], 20: [0, 8, 16, 20]}.items():
+            options = {"prefill_step_size": 8, "prompt_progress_callback": (report := mock.Mock())}
+            search(model, tokenizer, [5] * length, 2, max_tokens=2, **options)
+            assert report.call_args_list == [mock.call(done, length) for done in expected]
 
 
 @pytest.mark.parametrize("line", commands.GENERATE)

@@ -44,11 +44,14 @@ class _Alibi(TypedDict, total=False):
     alibi_slopes: mx.array | None
 
 
-class _Positional(_Alibi, total=False):
+class _Beams(TypedDict, total=False):
+    cache_indirection: mx.array | None
+
+
+class _Positional(_Alibi, _Beams, total=False):
     """These need a key's position in its whole sequence."""
 
     window: int | None
-    cache_indirection: mx.array | None
 
 
 class _Selection(TypedDict, total=False):
@@ -117,7 +120,7 @@ class PoolPrefixOptions(_Common, _Ragged): ...
 class PrefixOptions(PoolPrefixOptions, CacheFormat): ...
 
 
-class BatchOptions(_Common, _Masks, _Alibi, _Selection, _Splits): ...
+class BatchOptions(_Common, _Masks, _Alibi, _Beams, _Selection, _Splits): ...
 
 
 class RanksOptions(_Common, _Ragged, _Positional, _Splits, CacheFormat): ...
@@ -164,7 +167,7 @@ OPTIONS = {
     "kv_cache_dtype":    Option("auto",  YES,      YES,   YES, PASS,  NO,   NO,      PASS),
     "k_scale":           Option(None,    YES,      YES,   YES, PASS,  NO,   NO,      PASS),
     "v_scale":           Option(None,    YES,      NO,    YES, PASS,  NO,   NO,      PASS),
-    "cache_indirection": Option(None,    YES,      YES,   YES, NO,    NO,   NO,      YES),
+    "cache_indirection": Option(None,    YES,      YES,   YES, NO,    YES,  NO,      YES),
     "num_splits":        Option(None,    YES,      NO,    YES, NO,    YES,  YES,     YES),
     "plan":              Option(None,    YES,      NO,    YES, NO,    NO,   NO,      NO),
     "return_lse":        Option(False,   YES,      NO,    NO,  YES,   YES,  YES,     YES),

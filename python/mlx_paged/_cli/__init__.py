@@ -6,6 +6,8 @@ import sys
 
 from .._base.version import __version__
 from . import bench, check, generate, serve, tune
+from .abbreviations import expand_abbreviations
+from .messages import flag_of
 
 _COMMANDS = {
     "check": check,
@@ -24,9 +26,9 @@ def main() -> None:
         module.add_command(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(expand_abbreviations(sys.argv[1:]))
     if option := _not_text(arguments):
-        flag, encoding = f"--{option.replace('_', '-')}", sys.getfilesystemencoding().upper()
+        flag, encoding = flag_of(option), sys.getfilesystemencoding().upper()
         parser.error(f"{flag} must be {encoding} text, but is in another encoding, such as Latin-1")
     sys.exit(arguments.run(arguments))
 

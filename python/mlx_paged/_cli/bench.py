@@ -14,7 +14,7 @@ from .._testing.cases import Case, measure
 from .._testing.report import describe_error, duration, progress, rate, table
 from .._testing.workload import BLOCK_SIZE, HEAD_DIM, HEADS, KV_HEADS, release_memory
 
-# No cache is above 512 MB, which with its copies suits a Mac of 8 GB. Nor are the scores, where
+# No cache is above 512 MiB, which with its copies suits a Mac of 8 GB. Nor are the scores, where
 # SDPA builds them. No prompt takes over 70 GFLOP, so that the slowest Mac spends seconds on it.
 CASES = [
     Case(1, 1024),
@@ -94,7 +94,7 @@ def _as_text(report: dict[str, Any]) -> str:
     rows += [
         (
             result["name"],
-            f"{math.ceil(result['bytes'] / 2**20)} MB",
+            f"{math.ceil(result['bytes'] / 1e6)} MB",
             duration(result["seconds"]),
             duration(result["sdpa_seconds"]),
             f"{result['speed_up']:.2f}",

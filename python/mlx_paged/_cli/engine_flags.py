@@ -2,16 +2,19 @@
 
 import argparse
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, get_args
 
 from .._base.options import PoolDtype
 from .._kv.eviction import Eviction
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +64,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     prompts.add_argument(
         "--chunk-seconds",
-        type=float,
+        type=number_up_to(3600),
         default=0.5,
         metavar="S",
         help="how long such a step takes while others decode; default: %(default)s",
@@ -74,8 +77,12 @@ def check_engine_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("Give either --draft-model or --speculate.")
     if arguments.cache_dir_bytes and arguments.cache_dir is None:
         raise ValueError("--cache-dir-bytes needs --cache-dir.")
-    if arguments.cache_dir and os.path.isfile(arguments.cache_dir):
-        raise ValueError(f"--cache-dir must be a folder, but {arguments.cache_dir} is a file.")
+    if arguments.cache_dir == "":
+        raise ValueError("--cache-dir must be a folder, but is empty.")
+    if arguments.cache_dir:
+        folder = Path(arguments.cache_dir)
+        if file := next(filter(os.path.isfile, (folder, *folder.parents)), None):
+            raise ValueError(f"--cache-dir must be a folder, but {file} is a file.")
     for name in filter(None, (arguments.model, arguments.draft_model)):
         # No name on Hugging Face begins like this, and its client would complain of that instead.
         if name.startswith(("/", ".", "~")) and not os.path.exists(name):
@@ -98,7 +105,7 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def size(text: str, least: int = 1) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([KMGT]?)B?", text.strip().upper())
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([KMGT]I?|)B?", text.strip().upper())
     if not match or (count := int(Decimal(match[1]) * _UNITS[match[2]])) < least:
         raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 8GB, but is {text!r}")
     return count
@@ -113,3 +120,12 @@ def at_least(least: int) -> Callable[[str], int]:
         raise argparse.ArgumentTypeError(detail)
 
     return whole_number
+
+
+def number_up_to(most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 <= (value := float(text)) <= most or math.isinf(value):
+            raise argparse.ArgumentTypeError(f"must be from 0 to {most}, but is {text}")
+        return value
+
+    return number

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -10,9 +11,15 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from .._base.errors import detail_of
 from .._kv.budget import OutOfBlocksError
-from .engine_flags import add_engine_flags, at_least, check_engine_flags, engine_options
+from .engine_flags import (
+    add_engine_flags,
+    at_least,
+    check_engine_flags,
+    engine_options,
+    number_up_to,
+)
+from .messages import flag_of, report, reporting_warnings
 
 # Prompt tokens per forward pass, and so between two reports of progress.
 _CHUNK = 512
@@ -33,11 +40,15 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=at_least(1), default=256, help="default: %(default)s")
     parser.add_argument("--beams", type=at_least(1), default=1, help="default: no beam search")
     sampling = parser.add_argument_group("sampling")
-    sampling.add_argument("--temperature", "--temp", type=float, help="default: 0, which is greedy")
-    sampling.add_argument("--top-p", type=float, help="keep the likeliest tokens up to this mass")
+    sampling.add_argument(
+        "--temperature", "--temp", type=number_up_to(math.inf), help="default: 0, which is greedy"
+    )
+    sampling.add_argument(
+        "--top-p", type=number_up_to(1), help="keep the likeliest tokens up to this mass"
+    )
     sampling.add_argument("--top-k", type=at_least(0), help="keep so many of the likeliest")
     sampling.add_argument(
-        "--min-p", type=float, help="keep those this likely, relative to the best"
+        "--min-p", type=number_up_to(1), help="keep those this likely, relative to the best"
     )
     sampling.add_argument("--seed", type=int, help="the same one gives the same replies")
     add_engine_flags(parser)
@@ -46,7 +57,8 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        _generate(arguments)
+        with reporting_warnings("generate", arguments):
+            _generate(arguments)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
@@ -54,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ImportError, OSError, OutOfBlocksError, ValueError) as error:
-        print(f"mlx-paged generate: {detail_of(error)}", file=sys.stderr)
+        report("generate", error, arguments)
         return 1
     return 0
 
@@ -64,7 +76,7 @@ def _generate(arguments: argparse.Namespace) -> None:
 
     for name in _NOT_FOR_BEAMS if arguments.beams > 1 else ():
         if getattr(arguments, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} cannot be used with --beams.")
+            raise ValueError(f"{flag_of(name)} cannot be used with --beams.")
     check_engine_flags(arguments)
     system, *texts = _read_prompts([arguments.system_prompt or "", *arguments.prompt])
     model, tokenizer = _load(arguments.model, arguments.adapter_path)

@@ -5,14 +5,21 @@ import json
 import logging
 import math
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
 from .._server.settings import Settings
-from .engine_flags import add_engine_flags, at_least, check_engine_flags, engine_options, size
+from .engine_flags import (
+    add_engine_flags,
+    at_least,
+    check_engine_flags,
+    engine_options,
+    number_up_to,
+    size,
+)
+from .messages import report, reporting_warnings
 
 _USE_DTYPE = "paged caches are quantised by --kv-cache-dtype, from the first token and in batches"
 # Flags of mlx_lm.server.
@@ -62,10 +69,10 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("defaults for requests").add_argument
     add("--max-tokens", type=at_least(1), help="Default: 512, and 32,768 for /v1/responses")
-    add("--temp", type=_number_up_to(math.inf), help="Default: 0, which is greedy")
-    add("--top-p", type=_number_up_to(1), help="Default: 1")
+    add("--temp", type=number_up_to(math.inf), help="Default: 0, which is greedy")
+    add("--top-p", type=number_up_to(1), help="Default: 1")
     add("--top-k", type=at_least(0), help="Default: 0, which is off")
-    add("--min-p", type=_number_up_to(1), help="Default: 0")
+    add("--min-p", type=number_up_to(1), help="Default: 0")
     add("--chat-template", help="Replaces the model's own")
     add(
         "--chat-template-args",
@@ -139,9 +146,10 @@ def run(arguments: argparse.Namespace) -> int:
         settings = settings_of(arguments)
         # Before the slow imports, since a rank soon gives up waiting for its neighbour.
         group = mx.distributed.init()
-        return _import_serve()(settings, group if group.size() > 1 else None)
+        with reporting_warnings("serve", arguments):
+            return _import_serve()(settings, group if group.size() > 1 else None)
     except (ImportError, ValueError) as error:
-        print(f"mlx-paged serve: {error}", file=sys.stderr)
+        report("serve", error, arguments)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -161,15 +169,6 @@ class _Refuse(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         flag = self.option_strings[0]
         parser.error(f"{flag} is not supported: {_REFUSED[flag]}")
-
-
-def _number_up_to(most: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 <= (value := float(text)) <= most or math.isinf(value):
-            raise argparse.ArgumentTypeError(f"must be from 0 to {most}, but is {text}")
-        return value
-
-    return number
 
 
 def _json_object(text: str) -> dict[str, Any]:

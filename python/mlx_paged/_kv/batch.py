@@ -107,8 +107,8 @@ class BatchStep:
         Args:
             window: Narrows the layer's own window, if it has one.
             options: As in :func:`paged_attention`. The step supplies those that describe the
-                batch, the cache and the plan. ``mask`` and ``key_indices`` count positions from
-                a sequence's first token, even if a window has freed it.
+                batch, the cache and the plan. ``mask``, ``key_indices`` and ``cache_indirection``
+                count positions from a sequence's first token, even if a window has freed it.
         """
         part = self._ready("BatchStep.attend", layer, q)
         given = _without_defaults("BatchStep.attend", dict(options))
@@ -251,6 +251,8 @@ def _without_defaults(operation: str, options: Arguments) -> Arguments:
         if type(value) is type(default) and value == default:
             continue
         if name not in _OPTIONS:
+            if name == "plan":  # version 0.1.0 took one, and a step makes its own
+                continue
             raise TypeError(
                 f"[{operation}] A step takes no {name}. Its options are "
                 f"{', '.join(supported_by('batch'))}."

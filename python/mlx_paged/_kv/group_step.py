@@ -22,7 +22,7 @@ _LEAST_SHARED_TOKENS = 512
 # With any of these, a step reads each sequence whole and shares no prefix.
 _UNSHARED_OPTIONS = frozenset(supported_by("batch")).difference(supported_by("prefix"))
 # These name keys by their positions in the whole sequence.
-_ABSOLUTE_OPTIONS = frozenset({"mask", "key_indices"})
+_ABSOLUTE_OPTIONS = frozenset({"mask", "key_indices", "cache_indirection"})
 
 
 class _SharedPrefixes(NamedTuple):

@@ -32,13 +32,14 @@ class _Path(NamedTuple):
 
 
 class _Progress:
-    """Reports each length once, though all samples pass it."""
+    """Reports the start of each chunk and then the total, once, though all samples pass them."""
 
     def __init__(self, callback: Progress | None, total: int) -> None:
         self._callback, self._total, self._done = callback, total, -1
 
     def report(self, done: int) -> None:
-        if self._callback and done > self._done:
+        # The chunks end one token short of the total, since the first decode reads that one.
+        if self._callback and done > self._done and done != self._total - 1:
             self._done = done
             self._callback(done, self._total)
 

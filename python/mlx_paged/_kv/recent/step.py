@@ -100,7 +100,7 @@ class TieredStep(DeferringStep):
         return older, recent
 
     def _check(self, layer: int, window: int | None, options: Arguments) -> None:
-        for name in ("mask", "key_indices"):
+        for name in ("mask", "key_indices", "cache_indirection"):
             if options.get(name) is not None:
                 raise self._refusal(_OPERATION, layer, name)
         if options.get("causal") is False:
