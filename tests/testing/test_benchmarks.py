@@ -11,7 +11,7 @@ import pytest
 from mlx_lm.tokenizer_utils import BPEStreamingDetokenizer
 
 from benchmarks import harness
-from benchmarks.kv import formats
+from benchmarks.kv import formats, latent_formats
 from benchmarks.lm import gaps, generators, models, speculation, streams, trace
 from benchmarks.ops import contenders, sweep, sweep_cases, sweep_report
 from benchmarks.server import agent, pressure, throughput
@@ -361,6 +361,11 @@ def test_cache_formats_are_timed_and_weighed(small_measurements, cpu):
         assert formats.speed_targets("decode", times)[0].found == times["auto"] / times["int4"]
     held, _ = formats.compare_memory(["auto", "int4"], 512, 256)
     assert held.found == 17 / 64 + 144 / 512
+
+
+def test_large_rotary_dims_spoil_int8_latents_and_not_fp8_ones(cpu):
+    (int8, fp8), (large_int8, large_fp8) = (latent_formats.errors(x, 64, draws=2) for x in (1, 50))
+    assert 0 < int8 < fp8 < 0.06 and large_fp8 < 0.06 and large_int8 > 10 * int8
 
 
 def test_a_foretold_reply_is_drafted_from_its_prompt(cpu):
