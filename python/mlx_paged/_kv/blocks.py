@@ -35,7 +35,7 @@ class BlockGroup:
 
     window: int | None = None
     evicts = False
-    is_regular = True  # or `is_irregular` has to be asked
+    is_regular = True  # if so, `is_irregular` is always False and need not be called
     hidden = 0  # as in `GroupStep`
 
     def __init__(self, pools: Pools) -> None:
@@ -60,7 +60,7 @@ class BlockGroup:
     def slots_of(
         self, tables: list[BlockTable], rows: NDArray[np.int64], positions: NDArray[np.int64]
     ) -> NDArray[np.int64]:
-        """Of each position in the table of its row, or -1 if that starts later."""
+        """The slot of each position in its row's table, or -1 if the table starts after it."""
         size, starts = self.block_size, np.array([table.start for table in tables])[rows]
         is_held = positions >= starts
         columns = np.where(is_held, positions // size - starts // size, 0)
@@ -68,7 +68,7 @@ class BlockGroup:
         return np.where(is_held, blocks * size + positions % size, -1)
 
     def positions(self, table: BlockTable, length: int, layer: int) -> mx.array:
-        """Of the tokens in `held_slots`, `[tokens, 1 or Hkv]`."""
+        """The positions of the tokens in `held_slots`, `[tokens, 1 or Hkv]`."""
         return mx.arange(table.start, length)[:, None]
 
     def stack(self, tables: list[BlockTable]) -> tuple[NDArray[np.int32], mx.array]:
@@ -86,7 +86,7 @@ class BlockGroup:
         return 0
 
     def most_restored(self, count: int) -> int:
-        """How many it keeps of so many last tokens that a caller has."""
+        """How many tokens `restore` keeps in this group, when it is given the last `count`."""
         return count
 
     def least_growth(self, tokens: int) -> int:

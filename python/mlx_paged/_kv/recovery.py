@@ -55,7 +55,8 @@ class RecoveringLedger(Ledger):
         if self._thread is not threading.current_thread():
             self._drop_unevaluated(_LEFT_BY_A_THREAD)
         elif _failure_of(self._arrays()) is None:
-            raise error  # it does not repeat, so we cannot find the sequences that it spoiled
+            # A second evaluation succeeds, so nothing shows which sequences the failure spoiled.
+            raise error
         else:
             self._drop_unevaluated(f"its last step failed to evaluate ({error}). Start a new one.")
         return True

@@ -54,7 +54,7 @@ class ToolUse:
     is_parallel: bool = True
 
     def __post_init__(self) -> None:
-        if len(self.tools) > limits.TOOLS:  # namespaces hold many each
+        if len(self.tools) > limits.TOOLS:  # counted here, since one namespace may hold many
             raise RequestError(f"A request may have {limits.TOOLS:,} tools.", param="tools")
         names = {tool.name for tool in self.tools}
         if unknown := [name for name in self.allowed or () if name not in names]:

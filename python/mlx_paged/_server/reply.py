@@ -14,7 +14,7 @@ from .protocols.writer import Writer
 from .query import Json
 from .replies.choice import Choice
 
-# A tool call is sent only when it is complete, which can take minutes.
+# A tool call is sent only when it is complete, and a client could time out in those minutes.
 _KEEP_ALIVE_SECONDS = 5.0
 
 

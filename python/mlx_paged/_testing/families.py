@@ -173,7 +173,7 @@ def four_bit_pools(stored: PoolDtype, heads: int) -> None:
         pool, problem = in_four_bits(plain, stored)
         q, _, _, tables, lengths = problem.arrays
         out, lse = pool.attend(q, tables, lengths, **problem.options, return_lse=True)
-        # With itself, as a prompt's result is merged with that over its recent tokens.
+        # Merging the result with itself launches the kernel that adds a prompt's recent tokens.
         stream = mx.default_stream(mx.default_device())
         problem.compare(_ext.merge_two("check", [out, lse], [out, lse], stream)[0])
     rows = mx.array(np.random.default_rng(0).standard_normal((9, 2, 128))).astype(pool.dtype)

@@ -125,7 +125,7 @@ class PagedCache:
         window, mask = (mask.window, None) if type(mask) is CausalMask else (None, mask)
         step, layer, sequences = self.step, self.layer, self.rows.sequences
         batch = step.batch
-        if mask is not None and options:  # which MLX's attention does not have
+        if mask is not None and options:  # MLX's attention has none of these options
             options.update(mask=_masks.by_position(mask, step, sequences), causal=False)
         elif mask is not None or (
             not options

@@ -36,7 +36,7 @@ class Installation:
 
     @property
     def has_rotary_latents(self) -> bool:
-        """Such a token's two parts may differ much in size, and int8 gives them one scale."""
+        """Whether a token joins a latent vector and rotary dims, to which int8 gives one scale."""
         layers = self.manager.layers
         return any(s.latent and s.value_dim != s.head_dim for s in layers)
 

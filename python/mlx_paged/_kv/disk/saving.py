@@ -62,7 +62,8 @@ class Save:
         """Queues the records that the store lacks."""
         store, chain, length = self._store, self._chain, self._header.length
         if self._needs_checkpoint and (nbytes := self._nbytes()) > store.max_bytes:
-            # Its start would push out other prefixes, and be of no use without the checkpoint.
+            # Only its start would fit. That would push out other prefixes, and could not be resumed
+            # without the checkpoint at its end.
             log.warning("A prefix of %d bytes exceeds the budget of %d.", nbytes, store.max_bytes)
             return None
         runs = index.walk(store, chain)

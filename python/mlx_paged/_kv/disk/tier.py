@@ -132,7 +132,7 @@ class DiskTier:
         return index.walk(self._store, chain)
 
     def _shorter(self, length: int, refusal: OutOfBlocksError) -> int:
-        """The next length to try. Nothing longer fits, even if every layer drops the tokens."""
+        """The longest length that might fit, if each token cut frees bytes in every layer."""
         excess, size = refusal.needed_bytes - refusal.max_bytes, self._manager.block_size
         block_bytes = sum(self._layout.token_bytes) * size
         if not block_bytes:

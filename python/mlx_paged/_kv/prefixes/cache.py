@@ -152,7 +152,7 @@ class PrefixCache:
         if self._disk:
             entry.saved = self._disk.save(tokens, fork, shortest)
         if self._disk and shortest:
-            # The new prefix's keys and values keep their ancestors on disk, but no checkpoint.
+            # Saving marks its ancestors' keys and values as used, but not their checkpoints.
             self._touch_on_disk(retention.landmarks(trie.walk(self._root, tokens)[0]))
         self._enforce_limits(tokens, entry)
 

@@ -96,7 +96,7 @@ class Catalog:
             if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
                 raise FileNotFoundError("it has no config.json, or no model*.safetensors")
         except Exception as error:  # the hub and the file system have many
-            # Agents send their makers' names, and the hub's error does not say what to do.
+            # Agents send the names of their vendors' models, which the user may want to serve.
             is_bare = self.default and "/" not in name
             hint = " (--served-model-name can give that name to --model)" if is_bare else ""
             raise model_not_found(f"Cannot load the model {name}{hint}: {error}") from None

@@ -22,7 +22,7 @@ from .mailbox import Mailbox
 from .model import LoadedModel
 from .submission import Submission
 
-# An agent's next request often comes at once, and would only grow the pools again.
+# Pools shrink only after this long, since an agent's next request often comes at once.
 _REST_AFTER_SECONDS = 0.25
 _LOG_SECONDS = 1.0
 

@@ -46,7 +46,7 @@ def _should_expand(module: Any, mask: Any, cache: PagedCache) -> bool:
         type(mask) is not CausalMask
         or mask.window
         or any(size % 8 for size in sizes)
-        or cache.step.batch.evicts(cache.layer)  # it scores tokens with latent queries
+        or cache.step.batch.evicts(cache.layer)  # eviction needs the latent queries
     ):
         return False
     # Multiplications for each head and key.

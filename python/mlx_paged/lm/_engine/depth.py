@@ -48,7 +48,7 @@ class Depth:
         self._blind_steps = 0 if 0 in self._costs(rows) else self._blind_steps + (depth > 0)
 
     def choose(self, rows: int, offers: Sequence[tuple[float, int]]) -> int:
-        """`offers` has a chance and a most drafts for each row that can have any."""
+        """`offers` has, for each row that can draft, its chance of acceptance and its limit."""
         if not offers or self._blind_steps >= _BLIND_STEPS:
             return 0
         costs = self._costs(rows)
@@ -71,7 +71,7 @@ class Depth:
 
 
 def _cost_ratio(depth: int, ratios: dict[int, float]) -> float:
-    """To a plain step. An untimed depth is scaled from the nearest timed one."""
+    """A step's time over one without drafts. An untimed depth is scaled from the nearest timed."""
     if not ratios:
         return 1 + _GUESSED_OVERHEAD + _GUESSED_COST_PER_DRAFT * depth
     nearest = min(ratios, key=lambda timed: abs(timed - depth))

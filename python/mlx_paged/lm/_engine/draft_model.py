@@ -17,8 +17,9 @@ from .speculation import Drafter
 log = logging.getLogger("mlx_paged.engine")
 
 _PRIOR = 0.7
-# While a sample has no drafts, its record fades by this much a step. So it is tried again.
-_FADING = 0.98
+# While a sample has no drafts, its past acceptances and rejections decay by this factor a step, so
+# that drafting is tried again.
+_DECAY = 0.98
 # The first pass of a draft takes the tokens that are new since the last, if there are so few.
 _MOST_LAG = 32
 
@@ -53,7 +54,7 @@ class DraftModel(Drafter):
             follower.acceptance.record(hits, min(hits + 1, len(drafts)))
             follower.drafts = []
         else:
-            follower.acceptance.record(0, 0, _FADING)
+            follower.acceptance.record(0, 0, _DECAY)
         return follower.acceptance.chance
 
     def follow(self, sample: Sample, is_checkpoint: bool) -> None:

@@ -282,25 +282,25 @@ class Engine:
     ) -> int:
         """Sets the budgets, and returns the longest chunk that has room."""
         own, *drafts = self._models
-        share = sum(startup.draft_share(own.runner, draft.runner) for draft in drafts)
+        ratio = sum(startup.draft_bytes_ratio(own.runner, draft.runner) for draft in drafts)
         self._spare_buffers = _LEAST_SPARE_BUFFERS
         if max_bytes is None and not own.is_borrowed:
             room = startup.divide_memory(own.runner, own.vocabulary, max_chunk, max_rows)
-            max_bytes = math.ceil(room.cache_bytes / (1 + share))
+            max_bytes = math.ceil(room.cache_bytes / (1 + ratio))
             max_chunk = int(_sharding.least(_sharding.group_of(own.runner.model), room.max_chunk))
             self._spare_buffers = max(room.activation_bytes, _LEAST_SPARE_BUFFERS // 4)
-        self._set_budgets(max_bytes, share)
+        self._set_budgets(max_bytes, ratio)
         if warm_up:
             self._warm_up(max_chunk, speculate)
-            self._set_budgets(self.manager.max_bytes, share)
+            self._set_budgets(self.manager.max_bytes, ratio)
             mx.clear_cache()
         return max_chunk
 
-    def _set_budgets(self, max_bytes: int | None, draft_share: float) -> None:
+    def _set_budgets(self, max_bytes: int | None, draft_ratio: float) -> None:
         own, *drafts = self._models
         own.set_budget(max_bytes)
         for draft in drafts:
-            draft.set_budget(math.ceil(self.manager.max_bytes * draft_share) or None)
+            draft.set_budget(math.ceil(self.manager.max_bytes * draft_ratio) or None)
 
     def _warm_up(self, max_chunk: int, speculate: Any) -> None:
         for each in self._models:
@@ -308,7 +308,7 @@ class Engine:
         model, draft = [*(each.runner.model for each in self._models), None][:2]
         # These are installed, so another engine runs on the same managers.
         with Engine(model, None, draft_model=draft, speculate=speculate, warm_up=False) as engine:
-            for prompt, options in startup.rehearsal():
+            for prompt, options in startup.warm_up_requests():
                 with contextlib.suppress(PromptTooLongError):
                     engine.add(prompt, **options)
             while engine.has_work:

@@ -76,7 +76,7 @@ class Intake:
 
     @functools.cached_property
     def _xtc_spared(self) -> tuple[int, ...]:
-        """Cutting these would keep lines and replies from ending."""
+        """The tokens that XTC sampling never removes, or lines and replies could not end."""
         if (tokenizer := self._tokenizer) is None:
             return ()
         tokens = *tokenizer.encode("\n"), *tokenizer.eos_token_ids

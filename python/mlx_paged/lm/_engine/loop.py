@@ -27,7 +27,7 @@ Counts = dict[Sample, int]
 Drafts = dict[Sample, list[int]]
 
 
-class _Flight(NamedTuple):
+class _PendingPass(NamedTuple):
     """A decode pass that has not been read back. A sample has a row, and one for each draft."""
 
     first_rows: dict[Sample, int]
@@ -53,7 +53,7 @@ class Loop:
         self._ranks = _sharding.group_of(runner.model)
         self.stats = Stats()
         self.updates: list[Update] = []
-        self._flights: list[_Flight] = []
+        self._pending: list[_PendingPass] = []
         self._order: tuple[list[Sample], list[Sample]] = [], []
         # An interrupt can come between any two lines. These let `_recover` put things in order.
         self._samples: dict[Sample, None] = {}
@@ -79,14 +79,14 @@ class Loop:
         self._admit()
         if chunks := self._scheduler.chunks(self._pace.allowance):
             self._read(chunks)
-            self._admit()  # others may have waited for this prefix, which a decode would move past
+            self._admit()  # others may be waiting to share this prefix, before a decode extends it
         self._decode(is_between_chunks=bool(chunks))
         self._memory.limit_idle_bytes()
         self._is_changing = False
 
     def finish_passes(self) -> None:
         self._begin()
-        self._settle()
+        self._read_back_all()
         self._is_changing = False
 
     @property
@@ -103,8 +103,8 @@ class Loop:
         self._is_changing = True
 
     def _recover(self) -> None:
-        """After an interrupt, such as Ctrl-C, all start again from their tokens."""
-        self._flights, torn = [], self._being_extended
+        """After an interrupt, such as Ctrl-C, every sample starts again from its tokens."""
+        self._pending, torn = [], self._being_extended
         if torn and not torn.is_finished:
             self.updates.append(update := torn.new_update())
             torn.finish(update, "error", InterruptedError("Its last token was interrupted."))
@@ -129,9 +129,9 @@ class Loop:
         request._samples = [other for other in request._samples if other is not sample]
         del self._samples[sample]
 
-    def _settle(self) -> None:
+    def _read_back_all(self) -> None:
         """Reads back every pass that is under way."""
-        self._land(len(self._flights))
+        self._read_back(len(self._pending))
 
     def _admit(self) -> None:
         for sample in self._scheduler.admit():
@@ -144,7 +144,7 @@ class Loop:
             self.updates.append(sample.new_update())
 
     def _read(self, chunks: Counts) -> None:
-        self._settle()
+        self._read_back_all()
         started, work = time.perf_counter(), 0.0
         for members in self._passes(chunks):
             counts = self._make_room({sample: chunks[sample] for sample in members})
@@ -175,11 +175,11 @@ class Loop:
     def _decode(self, is_between_chunks: bool) -> None:
         samples, speculation = self._decodes(), self._speculation
         plan = speculation.plan(samples, len(self._scheduler.running)) if speculation else {}
-        if speculation and plan and self._flights:
-            self._settle()  # drafts follow the latest token
+        if speculation and plan and self._pending:
+            self._read_back_all()  # drafts follow the latest token
             samples = self._decodes()
             plan = speculation.plan(samples, len(self._scheduler.running))
-        started, earlier = time.perf_counter(), self._flights[:]
+        started, earlier = time.perf_counter(), self._pending[:]
         drafts = speculation.drafter.draft(plan) if speculation and plan else {}
         for members in self._passes(dict.fromkeys(samples, 1)):
             if counts := self._make_room({sample: 1 + sample.backlog for sample in members}):
@@ -187,11 +187,11 @@ class Loop:
                 self._attempt(counts, self._launch, list(counts), own)
                 # Ranks must see a reply end in the same step, and a failure must name its cause.
                 if own or self._ranks or next(iter(counts)).has_failed_before:
-                    self._settle()
+                    self._read_back_all()
         if is_between_chunks:
-            self._settle()  # or these tokens would wait for the next chunk
+            self._read_back_all()  # or these tokens would wait for the next chunk
         else:
-            self._land(sum(any(flight is old for old in earlier) for flight in self._flights))
+            self._read_back(sum(any(one is old for old in earlier) for one in self._pending))
         # A plain step that had no earlier one to wait for would look faster than it is.
         if speculation and samples and (plan or earlier):
             depth = max(plan.values(), default=0)
@@ -231,9 +231,9 @@ class Loop:
         logits = logits.flatten(0, 1)
         if len(places) < len(logits):
             logits = logits[mx.array(places)]
-        if self._flights and any(sample.rule.looks_back for sample in samples):
+        if self._pending and any(sample.rule.looks_back for sample in samples):
             mx.async_eval(logits)  # type: ignore[no-untyped-call]
-            self._settle()
+            self._read_back_all()
         draws = sampling.draw(logits, rows)
         if self._ranks:
             tokens, logprobs = (_sharding.from_first_rank(self._ranks, a) for a in draws[:2])
@@ -242,43 +242,43 @@ class Loop:
         self.stats.decode_passes += 1
         # A sample that was restarted meanwhile will draw this token again.
         first_rows = {sample: row for sample, row in first_rows.items() if sample.is_running}
-        self._flights.append(_Flight(first_rows, rows, draws, drafts, snapshot))
+        self._pending.append(_PendingPass(first_rows, rows, draws, drafts, snapshot))
 
     def _inputs(self, samples: list[Sample], drafts: Drafts) -> tuple[mx.array, list[int] | None]:
         """A pass's tokens, and if its rows are padded, how many of each are real."""
-        if flight := self._flight_of(samples):
-            rows, drawn = [flight.first_rows[sample] for sample in samples], flight.draws.tokens
-            is_same = len(rows) == len(flight.rows) and rows == sorted(rows)
+        if pending := self._pending_pass_of(samples):
+            rows, drawn = [pending.first_rows[sample] for sample in samples], pending.draws.tokens
+            is_same = len(rows) == len(pending.rows) and rows == sorted(rows)
             return (drawn if is_same else drawn[mx.array(rows)])[:, None], None
         known = [[*s.tokens[s.computed :], *drafts.get(s, ())] for s in samples]
         counts = list(map(len, known))
         padded = [row + [0] * (max(counts) - len(row)) for row in known]
         return mx.array(padded, mx.uint32), counts if min(counts) < max(counts) else None
 
-    def _flight_of(self, samples: Iterable[Sample]) -> _Flight | None:
+    def _pending_pass_of(self, samples: Iterable[Sample]) -> _PendingPass | None:
         """The pass that is drawing all of their next inputs, if there is one."""
         return next(
-            (f for f in self._flights if all(map(f.first_rows.__contains__, samples))), None
+            (p for p in self._pending if all(map(p.first_rows.__contains__, samples))), None
         )
 
-    def _land(self, count: int) -> None:
+    def _read_back(self, count: int) -> None:
         for _ in range(count):
-            flight = self._flights.pop(0)
+            pending = self._pending.pop(0)
             try:
-                drawn = flight.draws.read(flight.rows)
+                drawn = pending.draws.read(pending.rows)
             except Exception as error:
-                suspects = {s: None for each in (flight, *self._flights) for s in each.first_rows}
-                self._flights = []
-                self._blame(suspects, error, is_device=True)
+                suspects = {s: None for each in (pending, *self._pending) for s in each.first_rows}
+                self._pending = []
+                self._isolate_failure(suspects, error, is_device=True)
                 return
-            for sample, row in flight.first_rows.items():
+            for sample, row in pending.first_rows.items():
                 if not sample.is_finished:
-                    self._accept(sample, drawn, row, flight)
+                    self._accept(sample, drawn, row, pending)
 
-    def _accept(self, sample: Sample, drawn: list[Any], row: int, flight: _Flight) -> None:
+    def _accept(self, sample: Sample, drawn: list[Any], row: int, pending: _PendingPass) -> None:
         """Takes the drawn tokens, up to the first that differs from its draft."""
         update = Update(sample.request, sample.index, sample.request.prompt_length)
-        drafts, self._being_extended = flight.drafts.get(sample, ()), sample
+        drafts, self._being_extended = pending.drafts.get(sample, ()), sample
         self.updates.append(update)
         sample.extend(update, *drawn[row])
         for ahead, draft in enumerate(drafts, 1):
@@ -292,7 +292,7 @@ class Loop:
             self.stats.accepted_tokens += len(update.tokens) - 1
             sample.wanted = len(sample.tokens)
             if sample.computed >= sample.wanted:
-                sample.computed, stock = flight.snapshot or (sample.wanted - 1, [])
+                sample.computed, stock = pending.snapshot or (sample.wanted - 1, [])
                 sample.context.roll_back(sample.computed, stock)
                 sample.backlog = sample.wanted - 1 - sample.computed
         if sample.is_finished:
@@ -310,12 +310,12 @@ class Loop:
         return list(passes.values())
 
     def _make_room(self, counts: Counts) -> Counts:
-        """Of a pass, the samples that can go on. Their inputs are on the host, or in one flight."""
-        if any(s.wanted > len(s.tokens) for s in counts) and not self._flight_of(counts):
-            self._settle()
+        """The samples that have room to go on. Their inputs are on the host, or in one pass."""
+        if any(s.wanted > len(s.tokens) for s in counts) and not self._pending_pass_of(counts):
+            self._read_back_all()
         if all(sample.is_running for sample in counts) and self._memory.can_append(counts):
             return counts
-        self._settle()  # a cache is kept by its tokens, and a reply that ends makes room
+        self._read_back_all()  # a cache is kept by its tokens, and a reply that ends makes room
         before = self._scheduler.running[:]
         left = self._scheduler.make_room(counts)
         for sample in before:
@@ -328,20 +328,23 @@ class Loop:
     def _end_for_lack_of_room(self, sample: Sample) -> None:
         if len(sample.tokens) > sample.request.prompt_length:
             self._end(sample, "length")
-        else:  # its prompt would fit the budget, so others hold that
+        else:  # its prompt alone fits the budget, so sequences outside this engine hold the rest
             self._end(sample, "error", self._memory.refusal(sample))
 
     def _attempt(self, samples: Iterable[Sample], run: Callable[..., None], *args: Any) -> bool:
         try:
             run(*args)
         except Exception as error:  # a model may raise anything
-            self._settle()
-            self._blame(samples, error, is_device=type(error) is RuntimeError)  # as MLX raises
+            self._read_back_all()
+            # MLX raises a plain RuntimeError when the device fails.
+            self._isolate_failure(samples, error, is_device=type(error) is RuntimeError)
             return False
         return True
 
-    def _blame(self, samples: Iterable[Sample], error: Exception, is_device: bool) -> None:
-        """Each starts again in passes of its own. If one of those fails too, it is the cause."""
+    def _isolate_failure(
+        self, samples: Iterable[Sample], error: Exception, is_device: bool
+    ) -> None:
+        """Restarts each sample in passes of its own. One that fails there too ends in an error."""
         log.warning("A forward pass failed.\n%s", "".join(traceback.format_exception(error)))
         traceback.clear_frames(error.__traceback__)  # their variables would hold on to arrays
         if is_device and self._runner.compiled:

@@ -76,6 +76,6 @@ class PagedModel:
 
 
 def learned_positions(model: Any) -> int | None:
-    """Such positions are a table, and MLX would read past its end."""
+    """The length of the model's table of position embeddings. MLX would read past its end."""
     tables = (part for path, part in model.named_modules() if path.split(".")[-1] == "wpe")
     return min((len(table.weight) for table in tables), default=None)

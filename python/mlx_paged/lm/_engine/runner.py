@@ -17,7 +17,7 @@ from .._survey import takes_batches
 from .._trees import leaves, map_leaves
 from . import compiled
 
-# It takes a row's position from the shape of its keys, so a batch runs, but is wrong.
+# Models that take a row's position from the shape of its keys, so a batch runs, but is wrong.
 _WRONG_IN_A_BATCH = frozenset({"mlx_lm.models.afm7"})
 
 

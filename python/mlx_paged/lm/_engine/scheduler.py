@@ -138,7 +138,8 @@ class Scheduler(Generic[J]):
                 break
         if len(self.running) > 1:
             for job in self.running:
-                job.backlog = 0  # rows of a batch have one known token each, so it becomes a chunk
+                # A batched decode takes one token for each job, so a backlog is read as a chunk.
+                job.backlog = 0
         return started
 
     def chunks(self, allowance: float) -> dict[J, int]:

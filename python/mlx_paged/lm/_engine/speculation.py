@@ -55,7 +55,7 @@ class Speculation:
 
     def _limit(self, sample: Sample) -> int:
         if (
-            sample.rule.runs_callers_code  # which could not take back a rejected draft
+            sample.rule.runs_callers_code  # a callback cannot take back a rejected draft
             or sample.needs_embeddings
             or sample.has_failed_before
             or sample.backlog >= _MOST_BACKLOG

@@ -35,7 +35,7 @@ _MOST_BATCHED_WIDTH = 64
 _OWN_TOKENS = 600  # after a shared prefix: enough to be split
 _BATCH_SIZES: tuple[int, ...] = (2,)
 if mx.cuda.is_available():
-    # There a kernel also differs by which of its arrays fit in 8 bytes: see the CUDA launcher.
+    # On CUDA a kernel also differs by which of its arrays fit in 8 bytes: see the CUDA launcher.
     _CONTEXTS, _BATCH_SIZES = (20, 70, *_CONTEXTS[1:]), (2, 3)
 
 
@@ -56,13 +56,13 @@ def divide_memory(runner: Runner, vocabulary: int, max_chunk: int, max_rows: int
     return Room(max(free - activations, 1), activations, max_chunk)
 
 
-def draft_share(runner: Runner, draft: Runner) -> float:
+def draft_bytes_ratio(runner: Runner, draft: Runner) -> float:
     """The draft model's bytes of cache for each of the model's."""
     own, drafts = (r.manager.max_growth(0, _TYPICAL_LENGTH, _LEAST_CHUNK) for r in (runner, draft))
     return drafts / own if own else 1.0
 
 
-class _Hollow(PagedCache):
+class _WarmUpCache(PagedCache):
     """It takes zeros for what the model computes. So attention runs, and none of the model does."""
 
     _outputs: tuple[mx.array, ...] = ()
@@ -78,7 +78,7 @@ class _Hollow(PagedCache):
         return out
 
     def pending_writes(self) -> list[mx.array]:
-        """And its outputs, since nothing evaluates the model's."""
+        """Includes attention's outputs, which would not run otherwise: no logits are evaluated."""
         outputs, self._outputs = self._outputs, ()
         return [*super().pending_writes(), *outputs]
 
@@ -89,7 +89,7 @@ def compile_kernels(model: PagedModel, max_chunk: int) -> None:
         return
     if model.handle._installation.has_indexer:
         return  # its caches wait for real index scores, so all of the model would run
-    runner = Runner(model.runner.model, model.handle, _Hollow)
+    runner = Runner(model.runner.model, model.handle, _WarmUpCache)
     widths = [width for width in _WIDTHS if width <= max_chunk]
     longest = (model.positions or math.inf) - _OWN_TOKENS - widths[-1]
     for length in (length for length in _CONTEXTS if length <= longest):
@@ -97,7 +97,7 @@ def compile_kernels(model: PagedModel, max_chunk: int) -> None:
             _attend_in_each_way(runner, length, widths)
 
 
-def rehearsal() -> Iterator[tuple[list[int], dict[str, Any]]]:
+def warm_up_requests() -> Iterator[tuple[list[int], dict[str, Any]]]:
     """Requests that leave a batch one by one and draw in each way, for MLX's own kernels."""
     sampled = {"temperature": 0.7, "seed": 0}
     ways: list[dict[str, Any]] = [
@@ -157,7 +157,7 @@ def _made_up_batches(runner: Runner, length: int) -> Iterator[list[Context]]:
 
 
 def _partial_hits(runner: Runner, context: Context) -> Iterator[list[Context]]:
-    """They lack their recent tokens, which their next step rebuilds from the four bits."""
+    """Contexts trimmed past their recent tokens, which the next step rebuilds from four bits."""
     hit = context.fork(len(context))
     runner.forward([hit], mx.zeros((1, _OWN_TOKENS), mx.uint32))
     hit.roll_back(len(context), [])
