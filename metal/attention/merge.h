@@ -95,7 +95,7 @@ template <typename T, int ROTATED_DIMS, int NUM_THREADS>
     uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   typedef Format<T, kPlain> Plain;
-  constexpr int kDims = 16 / sizeof(T);
+  constexpr int kDims = kWidestAccess / sizeof(T);
   const uint first = (position.y * NUM_THREADS + simdgroup * kSimdSize + lane) * kDims;
   const int head = int(first / uint(params.value_dim));
   // The others stay for the rotation's shuffles.
@@ -119,7 +119,7 @@ template <typename T, int ROTATED_DIMS, int NUM_THREADS>
     if (lses[i] != -INFINITY) {
       RawVector<Plain, kDims> part;
       const device T* source = (i == 0 ? first_out : second_out) + element;
-      part.load(0, reinterpret_cast<const device typename Plain::Stored*>(source), 16);
+      part.load(0, reinterpret_cast<const device typename Plain::Stored*>(source), kWidestAccess);
       UNROLL
       for (int j = 0; j < kDims / 2; ++j) {
         const vec<T, 2> pair = Plain::decode(part.at(2 * j), part.at(2 * j + 1));

@@ -21,7 +21,7 @@ inline void write_nan(
   const int64_t heads = int64_t{params.batch.num_kv_heads} * params.batch.group;
   RowState state;
   state.clear(params.value_dim);
-  state.spoil();
+  state.poison();
   for (int64_t row = tokens.begin * heads; row < tokens.end * heads; ++row) {
     write_row(type, params, arrays, state, row);
   }

@@ -52,8 +52,6 @@ struct OneThread {
   void sync() const {}
 };
 
-constexpr float kRootOfHalf = std::numbers::sqrt2_v<float> / 2;
-
 // The stages of a Hadamard transform whose pairs lie within one vector.
 template <int Span = 1, int... Lane>
 Floats hadamard_lanes(Floats values, std::integer_sequence<int, Lane...> lanes) {
@@ -61,7 +59,7 @@ Floats hadamard_lanes(Floats values, std::integer_sequence<int, Lane...> lanes) 
     return values;
   } else {
     const Floats own = Floats(Bits(values) ^ Bits{(Lane & Span ? kSignBit : 0)...});
-    return hadamard_lanes<2 * Span>((swap_lanes<Span>(values, lanes) + own) * kRootOfHalf, lanes);
+    return hadamard_lanes<2 * Span>((swap_lanes<Span>(values, lanes) + own) * ROOT_OF_HALF, lanes);
   }
 }
 
@@ -79,8 +77,8 @@ inline void hadamard(float* row, int size, OneThread team) {
       float* first = row + 2 * pair - (pair & (span - 1));
       const Floats a = load(first);
       const Floats b = load(first + span);
-      store(first, (a + b) * kRootOfHalf);
-      store(first + span, (a - b) * kRootOfHalf);
+      store(first, (a + b) * ROOT_OF_HALF);
+      store(first + span, (a - b) * ROOT_OF_HALF);
     }
   }
 }

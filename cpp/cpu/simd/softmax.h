@@ -54,7 +54,7 @@ class RowState {
   }
 
   // Its output and lse become NaN.
-  void spoil() { merge(kNan, 1, nullptr); }
+  void poison() { merge(kNan, 1, nullptr); }
 
   // May shrink `other`.
   void merge(RowState& other) {

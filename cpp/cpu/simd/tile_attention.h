@@ -74,7 +74,7 @@ class TileAttention {
       end_chunk(states);
     }
     if (places.met_invalid_id()) {
-      spoil(states);
+      poison(states);
     }
   }
 
@@ -110,8 +110,8 @@ class TileAttention {
         states, [this](RowState& state) { state.clear(params_.value_dim, weight_factor_); });
   }
 
-  [[gnu::noinline]] void spoil(HeadStates states) const {
-    for_each_state(states, [](RowState& state) { state.spoil(); });
+  [[gnu::noinline]] void poison(HeadStates states) const {
+    for_each_state(states, [](RowState& state) { state.poison(); });
   }
 
   [[gnu::noinline]] bool are_moderate(HeadStates states) const {
