@@ -42,7 +42,8 @@ bool is_valid(
   }
   const Range keys = visible_keys(sequence, {0, sequence.num_queries}, batch.causal, batch.window);
   const Addressing addressing(params, arrays, index, sequence.length);
-  // The ids of selected keys are checked as they are read, so that no work follows the context.
+  // The ids of selected keys are checked as they are read, so that the work does not grow with the
+  // context.
   return addressing.has_entry_for_each_token() &&
          (has_selection(params) || addressing.stays_in_cache(keys));
 }
@@ -95,7 +96,7 @@ int most_task_heads(const AttentionParams& params, const QueryTile& tile) {
   return can_share ? std::min(params.batch.num_kv_heads, kMaxTaskHeads) : 1;
 }
 
-// A task above `limit` gives up keys rather than heads, as long as the parts stay long.
+// A task above `limit` is split by keys rather than by heads, as long as the parts stay long.
 int count_parts(const AttentionParams& params, const TileWork& item, int key_tiles, double limit) {
   const auto parts_for = [&](int heads, int fewest_tiles) -> int {
     return std::min<double>(std::ceil(item.work * heads / limit), key_tiles / fewest_tiles);

@@ -31,7 +31,8 @@ struct AttentionCall {
 
   bool selects() const { return arrays.options.key_indices.has_value(); }
 
-  // A decode's rows are too few to repay the launch, and selected keys are no neighbours.
+  // Packing takes a launch, which a decode's few rows do not repay. Nor does it help with selected
+  // keys, whose bits would not lie side by side.
   bool packs_mask(bool is_staged) const {
     return is_staged && request.has_cu_seqlens && !selects() && can_pack_mask(params);
   }
@@ -42,7 +43,8 @@ struct AttentionCall {
 
   int partition_size() const { return request.splitting.in_partitions ? kPartitionSize : 0; }
 
-  // Of the kernel's own planning; 0 where it has none to do. Each value is another pipeline.
+  // How many sequences each lane plans, where the kernel plans for itself, and otherwise 0. It is
+  // rounded up to a power of two, since each value needs a pipeline of its own.
   int sequences_per_lane(const PassLayout& layout) const {
     const bool plans =
         !layout.has_list && !selects() && (request.has_cu_seqlens || layout.work.max_merges > 0);

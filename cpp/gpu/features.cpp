@@ -5,8 +5,8 @@
 namespace mlx_paged::gpu {
 namespace {
 
-// So high a cap changes no score that a float can tell from its neighbour to within 1, and to
-// divide by it would underflow.
+// A cap this high counts as none, since dividing by it could underflow. It would change only scores
+// so large that neighbouring floats lie more than 1 apart.
 constexpr float kIdleSoftcap = 0x1p64f;
 // A GPU may take a subnormal scale for 0, and 0 times a masked product is NaN.
 constexpr float kLeastLinearScale = 0x1p-126f;

@@ -22,7 +22,7 @@ struct Limits {
   int staged_registers;
   int staged_registers_with_scores;
 
-  // Queries and outputs that take no more leave registers to spare, as for loads that run ahead.
+  // If queries and outputs take at most this many, there are registers to spare for early loads.
   int light_registers;
 
   int mass_registers; // for the keys and sums of the kernel that adds up attention mass

@@ -9,7 +9,8 @@
 
 namespace mlx_paged::gpu {
 
-// The type of a cache of kInt4, which no other cache has. So its shape tells its head size.
+// A four-bit cache is stored in this type. No other cache is, so the type tells that each element
+// holds several dims.
 inline constexpr mx::Dtype kInt4Words = mx::uint32;
 inline constexpr int kDimsPerInt4Word = 8;
 
@@ -40,7 +41,7 @@ struct AttentionArrays {
   }
 };
 
-// `plan` describes `arrays.plan_items`. It is planned anew where it does not fit the kernel.
+// `plan` describes `arrays.plan_items`. The call plans again if it does not fit the kernel.
 void attend(
     Queue& queue,
     const AttentionParams& params,

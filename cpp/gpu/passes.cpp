@@ -31,7 +31,7 @@ mx::SmallVector<Pass, kMostPasses> choose_passes(
     return {{0, kAnyRows, most_rows}}; // all are equally long
   }
 
-  head.has_scales = false; // so that every format has the same passes
+  head.has_scales = false; // so that scales do not change the passes
   const auto tiles_for = [&](int rows) {
     return choose_tiles(limits, head, rows, /*is_decode=*/false);
   };
@@ -39,8 +39,9 @@ mx::SmallVector<Pass, kMostPasses> choose_passes(
   // A sequence that fills no more than half of a prompt's tile would leave its simdgroups idle.
   const int draft_rows = std::max(tiles_for(kAnyRows).rows() / 2, streamed_rows);
   const int mean_rows = ceil_div(batch.num_queries, batch.num_sequences) * batch.group;
-  // A few queries that divide evenly are taken for drafts, since passes that find no work would
-  // cost those a tenth. A wrong guess gives a short chunk slower tiles, and no wrong result.
+  // A few queries that divide evenly are taken for drafts, since launching passes that find no work
+  // would slow drafts by a tenth. A wrong guess gives a short chunk slower tiles, and no wrong
+  // result.
   if (!max_query_len && most_queries <= kMostGuessedQueries &&
       batch.num_queries % batch.num_sequences == 0 && mean_rows <= draft_rows) {
     return {{0, kAnyRows, mean_rows}};

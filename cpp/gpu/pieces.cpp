@@ -12,7 +12,8 @@ namespace {
 constexpr double kPieceFlopsPerCore = 1e11;
 // A decode waits for memory about as long as this many rows would take to multiply.
 constexpr int kRowsPerRead = 32;
-// MLX puts up to 50 launches in a command buffer, so shorter calls than a piece add up too.
+// MLX puts up to 50 launches in a command buffer, so calls that are shorter than a piece add up
+// too. A call asks for a commit if this many like it would outlast a piece.
 constexpr int kCallsPerPiece = 32;
 constexpr double kMega = 1e6;
 

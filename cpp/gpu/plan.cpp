@@ -37,8 +37,9 @@ int64_t max_tiles(const PlanRequest& request, Pass pass, int tile_rows) {
       (rows - sequences) / tile_rows + sequences, sequences * ceil_div(pass.max_rows, tile_rows));
 }
 
-// A lone prompt's tiles are known, and bound by arithmetic, so a wave of them that is half empty
-// takes as long as a full one. This picks the parts whose waves end soonest.
+// A wave is as many items as the device runs at once. The host knows a lone prompt's tiles, and
+// arithmetic limits their speed, so a half-empty wave takes as long as a full one. This picks the
+// parts whose waves end soonest.
 int parts_by_waves(int64_t tiles, int64_t keys, int items_at_once, int64_t most_parts) {
   const auto time_of = [&](int64_t parts) {
     const int64_t waves = (tiles * parts + items_at_once - 1) / items_at_once;
@@ -58,7 +59,7 @@ int64_t affordable_splits(const PlanRequest& request, int64_t num_tiles, int scr
   return kMaxRequestedScratchBytes / std::max<int64_t>(bytes_per_split, 1);
 }
 
-// An item takes a threadgroup for each KV head, so the places that are left over hold none.
+// An item needs a threadgroup for each KV head, so the division rounds down.
 int count_items_at_once(const BatchParams& batch, const Tiles& tiles, int cores) {
   return std::max(cores * tiles.resident / batch.num_kv_heads, 1);
 }

@@ -48,7 +48,7 @@ struct PlanLayout {
   }
 };
 
-// Queries that each select `keys` keys are as much work as so many decodes with that context.
+// A query that selects `keys` keys is as much work as a decode with a context of that length.
 inline BatchParams as_selected_batch(BatchParams batch, int keys) {
   batch.num_sequences = batch.num_queries;
   batch.capacity = keys;

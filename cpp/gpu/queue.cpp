@@ -54,7 +54,8 @@ Buffers& Buffers::add(const std::optional<mx::array>& array, Access access) {
 
 // A large cache would make MLX commit after every launch.
 Buffers& Buffers::cache(const mx::array& array, Access access) {
-  // With two such caches a launch, MLX meets its limit on launches first.
+  // Smaller caches need no alias: with two in each launch, MLX still reaches its limit on launches
+  // before its limit on size.
   constexpr size_t kHarmlessSize = 1 << 18;
   return array.data_size() <= kHarmlessSize ? add(array, access)
                                             : add(with_data_size(array, 1), access);

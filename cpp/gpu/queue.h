@@ -11,7 +11,7 @@
 
 namespace mlx_paged::gpu {
 
-// For kernels whose speed does not hang on it.
+// For kernels whose speed hardly depends on the number of threads.
 inline constexpr int kDefaultThreads = 128;
 
 // A kernel whose template takes the thread count, after any other arguments.

@@ -16,7 +16,8 @@ constexpr int kFewestPartGroups = 4;
 // Many rows fill the device by themselves, so there a group takes this many batches of loads.
 constexpr int kBatchesWithManyRows = 4;
 
-// So that the parts of few rows are one batch of loads, and wait for memory only once.
+// Few rows get enough groups of lanes to load all their parts at once, so that they wait for memory
+// only once.
 int count_part_groups(int parts, int rows) {
   const bool has_many_rows = rows > kMostStreamedRows;
   const int per_group = kPartsPerBatch * (has_many_rows ? kBatchesWithManyRows : 1);

@@ -6,7 +6,8 @@
 namespace mlx_paged::gpu {
 namespace {
 
-// With fewer queries a sequence, reading the keys again for each head costs more than it gains.
+// From this many queries a sequence, each query head gets its own threadgroup. With fewer, reading
+// the keys again for each head costs more than it gains.
 constexpr int kQueriesPerHeadSplit = 64;
 // A prompt's queries are dealt to several threadgroups, each of which reads the keys again.
 constexpr int kQueriesPerIndexGroup = 32;

@@ -14,7 +14,7 @@ constexpr int kUsualSimdgroups = 4;
 // Products take row tiles in pairs, so that each block of K or V that is loaded serves two.
 constexpr int kFewestStagedRowTiles = 2;
 constexpr int kMostStagedRowTiles = 4;
-// The exchange of partial scores would cost a narrower slice as much as its products.
+// In a narrower slice, exchanging partial scores would take as long as the products do.
 constexpr int kNarrowestSlice = 64;
 // A step is longer than this only while its keys take few bytes. Beyond that, the memory is better
 // spent on another threadgroup for the core.

@@ -25,7 +25,7 @@ Storage check_attention(const Call& call, Attention& attention);
 // Where the stored keys have had the Hadamard rotation, q needs it too.
 void hadamard_rotate_queries(const Call& call, Batch& batch, const Storage& storage);
 
-// Returns out, then lse if `returns_lse`, then a pool's arrays anew.
+// Returns out, then lse if `returns_lse`, then aliases of a pool's arrays.
 std::vector<mx::array> paged_attention(const Call& call, Attention& attention, bool returns_lse);
 
 // Returns out and lse.

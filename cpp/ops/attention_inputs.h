@@ -33,7 +33,8 @@ struct AttentionSettings {
   // Each piece but the first fills in the results of the one before, which are its last inputs.
   void continue_results(const Arrays& inputs, Outputs& outputs) const;
 
-  // Appends a pool's arrays, for it to move on to.
+  // Appends aliases of a pool's arrays. The pool keeps those, so that its next write waits for this
+  // read.
   void return_caches(const Arrays& inputs, Outputs& outputs) const;
 
   gpu::Access cache_access() const {

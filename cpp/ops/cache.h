@@ -1,7 +1,7 @@
 // Operations on a cache's contents.
 //
 // Every writing primitive changes its cache's buffer in place. Unless the cache is a pool's, it
-// first goes through donate_or_copy, which makes it a value.
+// first goes through donate_or_copy, so that no other array sees the change.
 
 #pragma once
 
@@ -21,7 +21,7 @@ void check_new_tokens(
     const char* places_name,
     const mx::array& places);
 
-// Returns the caches, then their scales if it finds them, as it always does for an 8-bit pool.
+// Returns the caches, then their scales if it finds them, as it always does for a quantised pool.
 std::vector<mx::array> write_tokens(
     const Call& call,
     const mx::array& k,
@@ -30,7 +30,7 @@ std::vector<mx::array> write_tokens(
     const mx::array& slot_mapping,
     bool finds_scales);
 
-// Returns k, then v unless the cache is latent, then the pool's arrays anew.
+// Returns k, then v unless the cache is latent, then aliases of the pool's arrays.
 std::vector<mx::array> gather(
     const Call& call, const CacheArguments& caches, const mx::array& slot_mapping, mx::Dtype type);
 

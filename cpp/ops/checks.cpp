@@ -74,7 +74,8 @@ mx::array Call::indices(
     fail(name, " must have an integer type, but is ", type);
   }
   expect_rank(name, array, rank, axes);
-  array.is_available(); // notes it if so, which lets the CUDA launcher pass a tiny one by value
+  // Asking marks a finished array as available, and the CUDA launcher passes only such by value.
+  array.is_available();
   if (type == mx::int32) {
     return array;
   }

@@ -56,7 +56,7 @@ class Operation : public mx::Primitive {
   virtual void prepare(const Arrays& inputs, Arrays& outputs);
 
   // Whether the first output may take the memory of the first input, if nothing else needs that.
-  // With several outputs it never does: MLX counts each as a holder of the inputs.
+  // That cannot happen with several outputs, since MLX counts each as a holder of the inputs.
   virtual bool works_in_place() const { return false; }
 
   virtual void evaluate(const Arrays& inputs, Arrays& outputs) = 0;

@@ -30,7 +30,7 @@ inline constexpr ScoreOption kScoreOptions[] = {
      [](float x) { return std::isfinite(x) && x >= 0; }},
 };
 
-// The options that are no arrays. None of them depends on a shape.
+// The options that are not arrays. None of them depends on a shape.
 struct ScalarOptions {
   ScoreOptions score = {};
   bool causal = true;

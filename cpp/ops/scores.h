@@ -4,11 +4,11 @@
 
 namespace mlx_paged {
 
-// Returns the masses, then a pool's arrays anew. Only a pool's `caches` need have values.
+// Returns the masses, then aliases of a pool's arrays. Only a pool's `caches` need have values.
 std::vector<mx::array> paged_attention_scores(
     const Call& call, Attention& attention, const mx::array& lse);
 
-// Returns the scores, then a pool's arrays anew.
+// Returns the scores, then aliases of a pool's arrays.
 std::vector<mx::array> paged_index_scores(
     const Call& call, Attention& attention, const mx::array& weights);
 

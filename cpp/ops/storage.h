@@ -22,8 +22,8 @@ struct CacheArguments {
   Scale k_scale;
   Scale v_scale;
   // They are a KVPool's. It has the only handles, so writes need no copy, and every read must
-  // return them anew: a later write then depends on the read. Its quantised caches have a scale
-  // per token and head, and it alone can have four bits.
+  // return aliases of them: a later write then depends on the read. Its quantised caches have a
+  // scale per token and head, and it alone can have four bits.
   bool pooled = false;
 };
 

@@ -57,7 +57,7 @@ std::vector<mx::array> store_tokens(
 // the rotated one. A kernel that reads it next can then undo that on the way, and rounds once less.
 std::optional<mx::array> before_unrotation(const mx::array& out);
 
-// Returns k, then v unless the cache is latent, then a pool's arrays anew.
+// Returns k, then v unless the cache is latent, then aliases of a pool's arrays.
 std::vector<mx::array> gather_tokens(
     const Storage& storage, const mx::array& slots, mx::Dtype type, mx::Stream stream);
 

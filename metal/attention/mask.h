@@ -19,7 +19,7 @@ struct MaskRow {
   int64_t offset; // in elements
   int stride;
 
-  // For a row whose stride is 1. To say so lets its loads share one address.
+  // For a row whose stride is 1. With that as a constant, its loads share one address.
   METAL_FUNC MaskRow contiguous_from(int position) const thread {
     return MaskRow{mask, offset + position, 1};
   }

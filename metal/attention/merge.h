@@ -81,7 +81,7 @@ template <typename T, int NUM_THREADS>
 // work that a thread does it all for 16 bytes. The grid's x is the token.
 //
 // Unless ROTATED_DIMS is 0, the first result has rows of that size, and is still rotated as values
-// of four bits are. To turn it back here saves a prompt one pass over its output.
+// of four bits are. Undoing the rotation here saves a prompt one pass over its output.
 template <typename T, int ROTATED_DIMS, int NUM_THREADS>
 [[kernel, max_total_threads_per_threadgroup(NUM_THREADS)]] void merge_two_results(
     const constant MergeParams& params [[buffer(0)]],
@@ -98,7 +98,7 @@ template <typename T, int ROTATED_DIMS, int NUM_THREADS>
   constexpr int kDims = kWidestAccess / sizeof(T);
   const uint first = (position.y * NUM_THREADS + simdgroup * kSimdSize + lane) * kDims;
   const int head = int(first / uint(params.value_dim));
-  // The others stay for the rotation's shuffles.
+  // Threads past the last head must not return yet, since the rotation's shuffles need all lanes.
   const bool is_real = head < params.num_heads;
   const int64_t first_row = int64_t(position.x) * params.num_heads;
   const int64_t element = first_row * params.value_dim + first;

@@ -24,8 +24,8 @@ struct Peak {
 template <typename Weight, bool HAS_SCALES>
 struct OnlineRow {
   // A scale could take a weight out of float16's range, so the output then has its own reference.
-  // So it has with float32 weights, where headroom would round the scores. Only bfloat16 does
-  // without.
+  // It also has one with float32 weights, where headroom would round the scores. Only bfloat16
+  // weights need none.
   STATIC_CONST bool kScalesOutput = HAS_SCALES && (IsHalf<Weight>::kValue || sizeof(Weight) == 4);
   // Weights of float16 have no room to spare, and its values cannot overflow a sum. Nor can an
   // output that has its own reference.

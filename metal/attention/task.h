@@ -68,8 +68,8 @@ struct Task {
   Destination<T> destination;
   int simdgroup;
   int lane_index;
-  // Not in a streamed loop with registers to spare. There it makes NVRTC load V only after the
-  // products with K, which slows an 8-bit decode by a tenth.
+  // Whether `simdgroup` is parked too. In a streamed loop with registers to spare it is not, since
+  // that makes NVRTC load V only after the products with K, which slows an 8-bit decode by a tenth.
   bool parks_simdgroup;
 
   METAL_FUNC void park(threadgroup ParkedTask* by_simdgroup) const thread {
@@ -95,7 +95,7 @@ struct Task {
     tile.kv_head = by_simdgroup[simdgroup].tile.kv_head;
   }
 
-  // They hide the keys of other items too.
+  // The score rules of a row, which also hide the keys that belong to other items.
   METAL_FUNC ScoreRules rules(const constant AttentionParams& params, int row) const thread {
     ScoreRules rules = score_rules(
         params, sequence, tile.query(params.batch, row), tile.head(params.batch, row), rule_arrays);
@@ -111,8 +111,8 @@ struct Task {
     return first < unmasked_keys.begin || first + count > unmasked_keys.end;
   }
 
-  // Whether the rows must be NaN, as far as this simdgroup knows. With `has_read_keys`, its
-  // addressing has looked up all of its own.
+  // Whether the rows must be NaN, as far as this simdgroup knows. `has_read_keys` says that its
+  // addressing has already checked the ids of the keys that it read.
   template <int THREADS>
   METAL_FUNC bool is_poisoned(const constant AttentionParams& params, bool has_read_keys) thread {
     const constant BatchParams& batch = params.batch;

@@ -12,7 +12,7 @@
 // `Layout` is that of a cache, or of its scales.
 template <typename Layout>
 METAL_FUNC int64_t row_offset(const constant Layout& layout, Slot slot, int head) {
-  // No id is negative here, and to say so saves instructions in the 64-bit products.
+  // No id is negative here, and telling the compiler so saves instructions in the 64-bit products.
   return head * layout.head_stride + int64_t(uint(slot.block)) * layout.block_stride +
          int64_t(slot.index) * int64_t(layout.slot_stride);
 }

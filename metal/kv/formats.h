@@ -57,19 +57,20 @@ METAL_FUNC half2 decode_fp8(Element first, Element second) {
 }
 #endif
 
-// A byte under the exponent of 1024 is the half 1024 + byte.
+// A half whose upper byte is 0x64 has the value 1024 + its lower byte.
 METAL_FUNC half2 decode_integers(Element first, Element second, bool is_signed) {
   const uint bits = pair_of_bytes(first, second, is_signed ? 0x80u : 0u, 0x64u);
   return as_type<half2>(bits) - half2(half(1152.0f), half(1152.0f));
 }
 
-// Under the exponent of 512, a half's bits from 1 on count in ones. So this is each code less 7.5.
+// In a half from 512 to 1024, bit 1 is worth 1. So with a code put there, the half is 512 + code,
+// and the result is the code less 7.5.
 METAL_FUNC half2 levels_at_bit_1(uint codes) {
   return as_type<half2>(masked_or(codes, 0x001e001eu, 0x60006000u)) -
          half2(half(519.5f), half(519.5f));
 }
 
-// The same under the exponent of 32.
+// The same for a half from 32 to 64, in which bit 5 is worth 1.
 METAL_FUNC half2 levels_at_bit_5(uint codes) {
   return as_type<half2>(masked_or(codes, 0x01e001e0u, 0x50005000u)) -
          half2(half(39.5f), half(39.5f));

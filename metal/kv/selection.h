@@ -22,7 +22,8 @@ struct Selection {
     const uint span = uint(max(key_span, 1));
     const uint entry = uint(entries[int64_t(uint(key) / span) * params.selection.entry_stride]);
     const uint position = entry * span + uint(key) % span;
-    // A negative entry is huge here. Checking the entry itself keeps a product that wrapped out.
+    // A negative entry is huge here. The entry is checked as well as the position, since its
+    // product with the span may have wrapped around.
     const bool is_visible = entry <= uint(visible.end - 1) / span &&
                             position >= uint(visible.begin) && position < uint(visible.end);
     return is_visible ? int(position) : kSkipped;

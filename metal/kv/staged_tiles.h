@@ -12,7 +12,7 @@
 // Which rows and pieces a thread takes. K and V use the same, so a key is looked up once for both.
 template <typename Stored, int KEYS, int THREADS>
 struct CopyPlace {
-  // So many neighbouring threads fill 128 bytes of a staged row, which meet in no bank.
+  // This many neighbouring threads fill 128 bytes of a staged row, and so have no bank conflicts.
   STATIC_CONST int kUsualThreads = sizeof(Stored) == 1 ? 4 : 8;
   STATIC_CONST int kThreadsPerKey = THREADS / KEYS > kUsualThreads ? THREADS / KEYS : kUsualThreads;
   STATIC_CONST int kKeysPerPass = THREADS / kThreadsPerKey;
@@ -39,7 +39,8 @@ struct StagedTile {
   STATIC_CONST int kSliceDims = staged_slice_dims(DIMS, SLICES);
   STATIC_CONST bool kIsPadded = kSliceDims * SLICES > DIMS;
 
-  // Four bits take the pieces of eight. With twice the dims, their stores would meet in banks.
+  // A piece of a four-bit cache has as many dims as one of an 8-bit cache. With twice as many, the
+  // stores would have bank conflicts.
   STATIC_CONST int kPieceDims = DIMS * sizeof(Stored) % 16 == 0 ? 16 / sizeof(Stored) : 8;
   STATIC_CONST int kPieces = DIMS / kPieceDims;
   STATIC_CONST int kVectorsPerPiece = kPieceDims * sizeof(T) / 16;
@@ -63,7 +64,8 @@ struct StagedTile {
       const device Stored* row, DimLayout layout, int widest, Place place, int pass) const thread {
     const bool is_one_load = widest >= kLoadBytes && Piece::kBytes == kLoadBytes;
     const int lane_dim = place.first_piece() * kPieceDims;
-    // Or a compiler keeps a 64-bit sum of the cache's address and the lane's dims in registers.
+    // Without this, a compiler keeps a 64-bit sum of the cache's address and the lane's dims in
+    // registers.
     row = as_base(row);
     threadgroup uint4* targets = first_of(place, pass);
     UNROLL
@@ -85,7 +87,7 @@ struct StagedTile {
     }
   }
 
-  // Once the thread's copies have arrived. Returns whether there was a need.
+  // Call this once the thread's copies have arrived. Returns whether it found an infinity or a NaN.
   METAL_FUNC bool make_finite_in_place(Place place) const thread {
     uint found = 0;
     if (Format::kNonFiniteBits != 0) {
@@ -103,7 +105,7 @@ struct StagedTile {
     return found != 0;
   }
 
-  // Once the thread's copies have arrived.
+  // Call this once the thread's copies have arrived.
   METAL_FUNC void decode_in_place(Place place) const thread {
     if (Format::kHasScales) {
       UNROLL

@@ -20,7 +20,7 @@ struct QueryOffsets {
            (s == batch.num_sequences - 1 ? end == batch.num_queries : end <= batch.num_queries);
   }
 
-  // All lanes of a simdgroup call this, and the next.
+  // All lanes of a simdgroup call this.
   METAL_FUNC bool are_all_valid(const constant BatchParams& batch, int lane) const thread {
     bool valid = true;
     NO_UNROLL
@@ -30,7 +30,7 @@ struct QueryOffsets {
     return !simd_any(!valid);
   }
 
-  // The sequence that has row `token` of q, if the offsets are valid.
+  // The sequence that has row `token` of q, if the offsets are valid. All lanes call this.
   METAL_FUNC int sequence_of(const constant BatchParams& batch, int token, int lane) const thread {
     int ended = 0;
     NO_UNROLL

@@ -51,14 +51,15 @@ METAL_FUNC float parts_per_unit(const constant WorkParams& work, float units) {
   return work.items_at_once > 0.0f ? work.items_at_once / max(units, 1.0f) : 1.0f;
 }
 
-// A part may be over the even size by the factor `slack`, where that saves one more.
+// A part may be over the even size by the factor `slack`, if the sequence then needs one part
+// fewer.
 METAL_FUNC int parts_of(Demand demand, float per_unit, float slack) {
   const float parts = min(float(demand.key_units) * per_unit, 1e9f);
   return max(min(int(max(ceil(parts * (1.0f / slack)), floor(parts))), demand.most_parts), 1);
 }
 
-// With these, a batch starts all at once if it is nearly even, or if it is even and then leaves
-// less than a fifth of the device idle.
+// With these values of `slack`, a batch starts all at once if it is nearly even, or if it is even
+// and then leaves less than a fifth of the device idle.
 STATIC_CONST float kUnevenSlack = 1.1f;
 STATIC_CONST float kEvenSlack = 1.24f;
 

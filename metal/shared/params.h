@@ -42,7 +42,8 @@ enum Rotation {
 
 enum { kSimdSize = 32 };
 
-// The most bytes that a GPU thread loads or stores at once. Their address is a multiple of this.
+// The most bytes that a GPU thread loads or stores at once. Such an access needs an address that is
+// a multiple of this.
 enum { kWidestAccess = 16 };
 
 // A simdgroup takes keys a step at a time: two 8 x 8 matrices. lanes.h deals them out in quads.

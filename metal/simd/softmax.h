@@ -7,11 +7,11 @@
 
 #include "common.h"
 
-// Finite, so that the difference of two empty states' references is no NaN.
+// Finite, so that the difference of two empty states' references is not NaN.
 STATIC_CONST float kNoScore = -FLT_MAX;
 
-// Weights are kept 2 to this below 1, so that a sum of large values overflows no sooner than
-// their mean does.
+// Weights are kept 2^kHeadroomBits times too small, so that a sum of large values overflows no
+// sooner than their mean does.
 STATIC_CONST int kHeadroomBits = 20;
 
 // Stands for the weights exp2(score - reference), of which `sum` is the total. An output that
@@ -44,7 +44,8 @@ struct Normaliser {
 // `sink` is a natural-log score that has no value; -inf for none.
 METAL_FUNC Normaliser normaliser(Softmax state, float sink) {
   if (sink != -INFINITY) {
-    // A sink near the largest float overflows in base 2, so a leading one stays as it is.
+    // A sink near the largest float overflows in base 2, so one that is above the keys' reference
+    // is added to the lse unconverted.
     const float lead = sink * M_LOG2E_F - state.reference;
     if (lead > 0.0f || state.sum == 0.0f) {
       const float keys_weight = state.sum == 0.0f ? 0.0f : precise::exp2(-lead);

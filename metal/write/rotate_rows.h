@@ -1,5 +1,5 @@
 // Rotates rows in registers. A prompt's queries are many times its keys, and through threadgroup
-// memory they would take a fifth of its attention.
+// memory rotating them would take a fifth as long as its attention.
 
 #pragma once
 
@@ -23,7 +23,7 @@ template <typename T, int DIMS, int NUM_THREADS>
   const constant RowSet& set = params.q;
   const int token = int(position.x);
   const int head = int((position.y * NUM_THREADS + simdgroup * kSimdSize + lane) / kLanes);
-  // The others stay for the shuffles.
+  // Threads past the last head must not return, since the shuffles need all lanes.
   const bool is_real = head < set.num_heads;
 
   RotatedRow<DIMS> row;

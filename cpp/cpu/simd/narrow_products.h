@@ -166,7 +166,7 @@ template <int Width, class Format>
 }
 
 // outputs[row] = outputs[row] * rescale[row] + the sum of weights[key][row] * values[key].
-// Spoils the weights. In columns, `count` must be all of the tile's keys.
+// Overwrites the weights. In columns, `count` must be all of the tile's keys.
 template <int Width, class Format>
 void add_values_narrow(
     float* weights,

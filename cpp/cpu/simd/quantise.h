@@ -44,7 +44,7 @@ void quantise_row(int format, float* row, int count, Scaled scaled, uint8_t* byt
                       : encode_bytes<kInt8>)(row, count, bytes);
 }
 
-// Writes a row of kInt4, and returns its scale. The row is spoiled.
+// Writes a row of kInt4, and returns its scale. It overwrites `row`.
 inline float quantise_to_int4(float* row, int count, uint8_t* bytes) {
   const uint32_t largest = largest_magnitude(row, count);
   const float unit = int4_unit(largest);

@@ -18,8 +18,8 @@ constexpr float kNoLogit = std::numeric_limits<float>::lowest();
 // under 2^9 times the largest scale. Used always, it would push small values into the subnormals.
 constexpr float kShrink = 0x1p-40f;
 
-// Calls sum(factor), which returns whether its RowStates are moderate: with 1, and then if need be
-// with kShrink.
+// Calls sum(factor), which returns whether its RowStates all pass `is_moderate`: with 1, and then
+// if need be with kShrink.
 template <class Sum>
 INLINE inline void sum_without_overflow(Sum sum) {
   for (float factor = 1; !sum(factor) && factor == 1;) {

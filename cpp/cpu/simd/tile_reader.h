@@ -127,7 +127,8 @@ class TileReader {
     return tile_;
   }
 
-  // A latent cache's values: the first dims of a tile of keys in rows. Takes the place of all else.
+  // A latent cache's values: the first dims of a tile of keys in rows. A reader that borrows needs
+  // none of the other calls.
   const Tile<Format>& borrow(const Tile<Format>& keys) {
     const int vectors = tile_.vectors;
     tile_ = keys;

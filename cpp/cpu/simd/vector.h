@@ -38,7 +38,7 @@ inline void store_low_halves(uint16_t* target, Bits bits) {
   std::memcpy(target, &halves, sizeof halves);
 }
 
-// In two steps, since GCC would take one that long lane by lane.
+// In two steps, since GCC would convert from 32 bits to 8 one lane at a time.
 inline void store_low_bytes(uint8_t* target, Bits bits) {
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
   const Bytes bytes = __builtin_convertvector(__builtin_convertvector(bits, LowHalves), Bytes);

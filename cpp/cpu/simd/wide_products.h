@@ -65,8 +65,8 @@ template <class Operands, class Format>
   }
 }
 
-// A latent tile's packed values, from keys that pack_keys has decoded. Pairs must change partners,
-// in `spare`: a key's run along its dims, and a value's across two keys.
+// A latent tile's packed values, from keys that pack_keys has decoded. Pairs must be packed again,
+// into `spare`: a pair of K is two dims of one key, but a pair of V is one dim of two keys.
 template <class Operands>
 const TileBuffer& values_among_keys(
     const TileBuffer& keys, int count, int vectors, TileBuffer& spare) {
@@ -149,7 +149,7 @@ template <class Operands>
 }
 
 // outputs[row] = outputs[row] * rescale[row] + the sum of weights[key][row] * values[key].
-// Spoils the weights. A key that completes a last pair weighs zero, so it must be finite.
+// Overwrites the weights. A key that completes a last pair weighs zero, so it must be finite.
 template <class Operands>
 [[gnu::noinline]] void add_values_wide(
     float* weights,

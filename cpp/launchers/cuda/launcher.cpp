@@ -17,8 +17,9 @@ namespace {
 
 constexpr int kMaxSlots = 31;
 constexpr int kOldestArchitecture = 80; // the first with bfloat16 tensor cores
-// Small calls keep it alive for as long as the stream is busy. A call fills about half of its
-// scratch, and more than half of this would not stay in L2.
+// The largest scratch that calls share. A call fills about half of its scratch, and more than half
+// of this would not stay in L2. Small calls would also keep a larger one alive for as long as the
+// stream is busy.
 constexpr size_t kMostSharedBytes = 64 << 20;
 
 void check(CUresult result) {

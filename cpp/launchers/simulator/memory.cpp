@@ -16,7 +16,7 @@ ByteRange decoy(int slot) {
   return {uintptr_t(std::begin(decoys[slot])), uintptr_t(std::end(decoys[slot]))};
 }
 
-// Further than this from everything, an address is reported as wild.
+// Further than this from everything, an address is reported as a bare number.
 constexpr uintptr_t kNearby = 1 << 20;
 
 uintptr_t distance(ByteRange range, uintptr_t address) {

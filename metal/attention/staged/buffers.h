@@ -144,7 +144,7 @@ struct StagingBuffers {
     }
   }
 
-  // Once the thread's copies have arrived. Returns whether there was a need.
+  // Call this once the thread's copies have arrived. Returns whether it found an infinity or a NaN.
   METAL_FUNC bool make_values_finite(Place place, int stage) const thread {
     bool found = kCopiesValues ? values(stage).make_finite_in_place(place)
                                : keys(stage).make_finite_in_place(place);

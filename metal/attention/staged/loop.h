@@ -27,7 +27,7 @@ struct StagedLoop {
     uint mask[Words::kCount];
     ParkedTask parked[Sizes::kSimdgroups];
     int findings[Sizes::kSimdgroups];
-    Range made_finite[Sizes::kSimdgroups]; // the steps in which a simdgroup's copies needed that
+    Range made_finite[Sizes::kSimdgroups]; // the steps in which it met an infinity or a NaN
   };
 
   static_assert(
@@ -37,8 +37,9 @@ struct StagedLoop {
       "The host counts on this size.");
 
   // An array may hide a key in any step, and to make every step's values finite would slow a
-  // prompt. So the keys are taken as they are, and again with that care only if an output needs it.
-  // As a loop, that would spill on Apple GPUs.
+  // prompt. So the first run takes the values as they are. Only if an output is then not finite
+  // does a second, careful run make them finite. The two are written out, since a loop over them
+  // would spill registers on Apple GPUs.
   static METAL_FUNC void run(
       const constant TiledAttentionParams& tiled, thread Work& task, threadgroup Memory& memory) {
     const constant AttentionParams& params = tiled.attention;

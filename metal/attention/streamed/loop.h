@@ -146,9 +146,10 @@ struct StreamedLoop {
     const thread typename Own::Keys& keys = places.keys;
     thread Values& values = places.values;
 
-    // Few values wait for memory together with the keys. More take the keys' registers after them,
-    // and still all at once: memory is slower to give a row in two halves. To ask for all of K and
-    // V at once, or to look a block up a step early, makes eight or sixteen bits no faster.
+    // A narrow V is loaded together with K. A wider one is loaded after the first product, into the
+    // registers of K, but still all at once: memory is slower to give a row in two halves. Loading
+    // all of K and V at once, or looking a block up a step early, makes 8-bit and 16-bit caches no
+    // faster.
     typename Values::Chunk early[2];
     if (has_spare_registers && kHasFewValues) {
       early[0] = loads_ahead() ? places.loaded_values : values.load(params, 0, lane);

@@ -140,7 +140,7 @@ struct MatrixProducts {
   METAL_FUNC float2 output(int t, int dim_tile) const thread { return outputs[t][dim_tile]; }
 
  private:
-  // Of the power of two that a query is divided by, to fit a bfloat into a half.
+  // The exponent of the power of two that a query is divided by, to fit a bfloat into a half.
   static METAL_FUNC int excess_exponent(const thread QueryRows& loaded) {
     float largest = 0.0f;
     UNROLL

@@ -7,7 +7,7 @@
 #define UNROLL_DECODING UNROLL
 
 // A row that one warp alone reads bypasses L1, where it would only push out the block table. Loads
-// take half a line of each row, so the first asks for all of it; to ask for more costs a tenth.
+// take half a line of each row, so the first asks for all of it; asking for more is a tenth slower.
 // Nothing is prefetched: enough warps wait at once to fill the memory's queues, and any prefetch
 // into L2 makes a long decode 5% to 50% slower on an H200.
 #ifdef READS_ONCE
@@ -24,7 +24,8 @@ METAL_FUNC uint4 load_from_row(const uint4* source) {
   return words;
 }
 
-// Hides how it was summed, or the compiler may regroup the terms, and then sum each load's anew.
+// Hides how the address was computed. Otherwise the compiler may regroup its terms, and add them up
+// again for each load.
 template <typename T>
 METAL_FUNC const T* as_base(const T* address) {
   asm("" : "+l"(address));
@@ -71,7 +72,7 @@ METAL_FUNC half2 decode_fp8(Element first, Element second) {
 #endif
 
 #define HAS_BFLOAT_CONVERSION
-// T must be bfloat, but it is named for all types.
+// Only bfloat reaches this, but it must compile for every T.
 template <typename T>
 METAL_FUNC vec<T, 2> sum_of_bfloats(uint first, uint second) {
   vec<T, 2> result;
@@ -185,7 +186,8 @@ METAL_FUNC RightOperands<T> load_right_operands(const T* first, int corner, int 
     const int j = (threadIdx.x & 16) / 2;
     const int row = threadIdx.x % 8 + (TRANSPOSED ? j : i);
     uint address = shared_address(first) + (row * pitch + (TRANSPOSED ? i : j)) * sizeof(T);
-    // Hides how it was summed, so that each corner becomes a constant in its instruction.
+    // Hides how the address was computed, so that each corner becomes a constant in its
+    // instruction.
     asm("" : "+r"(address));
     address += corner * sizeof(T);
     uint words[4];
