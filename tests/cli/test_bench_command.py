@@ -45,7 +45,7 @@ def test_json_is_all_that_goes_to_standard_output(bench, fast_backend):
 def test_a_megabyte_is_a_million_bytes(bench):
     report = json.loads(bench("--json")[1])
     report["results"][0]["bytes"] = 500_000_000
-    assert " 500 MB " in _bench._as_text(report)
+    assert " 500.0 MB " in _bench._as_text(report)
 
 
 def test_a_wrong_result_is_not_timed_and_the_rest_are(bench, monkeypatch):

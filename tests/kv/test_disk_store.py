@@ -210,10 +210,11 @@ def test_the_default_budget_leaves_half_of_the_free_space(stores, tmp_path, monk
 def test_a_chunk_beyond_the_budget_removes_nothing(stores, caplog):
     store = stores(room_for(2))
     fill(store, [0])
-    store.put(key(1), {"a": np.zeros(room_for(2), np.uint8)}, wait=True)
+    for n in (1, 2):
+        store.put(key(n), {"a": np.zeros(n * room_for(2), np.uint8)}, wait=True)
     store.flush()
-    assert held(store, range(2)) == [0]
-    assert "exceed the budget" in caplog.text
+    assert held(store, range(3)) == [0]
+    assert caplog.text.count("exceed the budget") == 1
 
 
 def test_a_time_from_a_wrong_clock_keeps_nothing_for_ever(stores, tmp_path):

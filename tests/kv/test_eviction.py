@@ -340,7 +340,7 @@ def test_a_refused_query_does_not_score(fast_backend):
         (lambda: mp.Eviction(64, first=-1), ValueError, "first must be"),
         (lambda: mp.Eviction(64, recent=0), ValueError, "recent must be"),
         (lambda: mp.Eviction(64, queries=True), ValueError, "queries must be"),
-        (lambda: mp.Eviction(32), ValueError, "32 tokens is too small for the first 4"),
+        (lambda: mp.Eviction(32), ValueError, "at least 42 tokens, but is 32"),
         (lambda: mp.Eviction(256, recent=256), ValueError, "256 recent ones"),
         (lambda: 256, TypeError, r"such as mp.Eviction\(1024\), but is 256"),
     ],

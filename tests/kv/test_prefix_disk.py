@@ -202,7 +202,7 @@ def test_a_chat_that_goes_on_after_restarts_keeps_its_system_prompt(restart):
 def test_a_checkpoint_beyond_the_budget_pushes_nothing_out(restart, caplog):
     keep(*restart("hybrid", max_disk_bytes=20_000), text(50), text(500, 1))
     assert matched(*restart("hybrid"), text(50)) == 50
-    assert "exceeds the budget" in caplog.text
+    assert "exceed the budget" in caplog.text
 
 
 def test_a_look_up_reads_few_files_however_long_the_chat(restart, monkeypatch):

@@ -65,6 +65,19 @@ def test_beams_on_int8(folder, command):
     assert (code, out) == (0, best.text + "\n")
 
 
+def test_beams_show_the_progress_of_every_prompt(command):
+    _, out, err = command("--prompt", PROMPTS[0], "--prompt", PROMPTS[1], "--beams", "2")
+    assert re.fullmatch(r"\[1\] .*\n\[2\] .*\n", out) and "Prompt: 605 of 605 tokens" in err
+
+
+@pytest.mark.parametrize("dtype", ["auto", "int4"])
+def test_the_least_token_budget_is_the_one_that_is_named(command, tmp_path, dtype):
+    folder = save_model(tmp_path, make_model(head_dim=64), None)
+    flags = "--model", folder, "--prompt", "w1", "--kv-cache-dtype", dtype, "--token-budget"
+    least = int(re.search(r"--token-budget must be at least (\d+)", command(*flags, "1")[2])[1])
+    assert [command(*flags, str(budget))[0] for budget in (least - 1, least)] == [1, 0]
+
+
 def test_token_budget(folder, command):
     model, tokenizer = mlx_lm.load(folder)
     with lm.install(model, eviction=mp.Eviction(64)):
@@ -84,7 +97,7 @@ def test_sampling(folder, command):
     assert result[:2] == (0, expected.text + "\n")
 
 
-def test_a_system_prompt_and_an_adapter(command, tmp_path):
+def test_a_system_prompt_and_an_adapter(command, tmp_path, monkeypatch):
     template = "{% for m in messages %}w{{ m.role | length }} {{ m.content }} {% endfor %}"
     folder, config = save_model(tmp_path, model := make_model(), template), {"rank": 2}
     config |= {"scale": 99.0, "dropout": 0.0}
@@ -101,7 +114,10 @@ def test_a_system_prompt_and_an_adapter(command, tmp_path):
     )
     flags = "--model", folder, "--system-prompt", "w8", "--prompt", "w9"
     assert command(*flags)[1] == base + "\n" != adapted + "\n"
-    assert command(*flags, "--adapter-path", str(adapter))[1] == adapted + "\n"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert command(*flags, "--model=~", "--adapter-path=~/adapter")[1] == adapted + "\n"
+    (adapter / "adapters.safetensors").unlink()
+    assert "Cannot load the adapter" in command(*flags, "--adapter-path", str(adapter))[2]
 
 
 def test_speculation(folder, command, free_drafts):
@@ -158,10 +174,20 @@ def test_standard_input(folder, command, encoding):
         (["--prompt", "w1", "--cache-dir", f"{__file__}/x"], 1, "command.py is a file"),
         (["--prompt", "w1", "--model", "./cache_dir"], 1, "./cache_dir: there is no such"),
         (["--prompt", "w1", "--beams", "2", "--seed", "1"], 1, "--seed cannot be used with"),
-        (["--prompt", "w1", "--kv-cache-bytes", "1KB"], 1, "can never fit"),
+        (
+            ["--prompt", "w1", "--kv-cache-bytes", "1KB"],
+            1,
+            "--kv-cache-bytes is 1,000 bytes, which",
+        ),
         (["--prompt", "w1", "--beams", "0"], 2, "at least 1, but is '0'"),
         (["--prompt", "w1", "--max-tokens", "many"], 2, "whole number"),
-        (["--prompt", "w1", "--token-budget", "20"], 1, "20 tokens is too small"),
+        (["--prompt", "w1", "--token-budget", "20"], 1, "--token-budget must be at least 42 tok"),
+        (["--prompt", "w1", "--temp", "inf"], 2, "must be finite and at least 0"),
+        (["--prompt", "w1", "--model", "a/b/c"], 1, "the model a/b/c: there is no such folder."),
+        (["--prompt", "w1", "--draft-model", "a/b/c"], 1, "draft model a/b/c: there is no such"),
+        (["--prompt", "w1", "--adapter-path", "./no"], 1, "adapter ./no: there is no such folder"),
+        (["--prompt", "w1", "--cache-dir", "/dev/null/x"], 1, "--cache-dir must be a folder that"),
+        (["--prompt", "w1", "--beams", "2", "--kv-cache-bytes", "8"], 1, "use. Raise --kv-cache-b"),
         (["--prompt", "w1", "--model", "./absent"], 1, "./absent: there is no such folder"),
         (["--prompt", "w1", "--draft-model", "./absent"], 1, "./absent: there is no such folder"),
         (["--prompt", "w1", "--cache-dir", __file__], 1, "--cache-dir must be a folder"),
@@ -179,6 +205,21 @@ def test_a_warning_names_the_flag(command, tmp_path):
     code, _, err = command("--model", folder, "--prompt", "w1", "--kv-cache-dtype", "int8")
     assert code == 0
     assert re.search(r"generate: warning: int8 .* Use --kv-cache-dtype='fp8'\.\nPrompt", err)
+
+
+def test_warnings_of_what_has_no_effect(command, tmp_path):
+    flags = "--cache-dir", str(tmp_path), "--cache-dir-bytes", "1KB", "--num-draft-tokens", "2"
+    code, _, err = command("--prompt", PROMPTS[0], *flags)
+    drafts, disk = re.findall("mlx-paged generate: warning: (.*)", err)
+    assert code == 0 and drafts.startswith("--num-draft-tokens has no effect")
+    assert disk.endswith("--cache-dir-bytes is 1,000.")
+    assert re.search(r"cache [1-9][\d.]+ KB at most", err)
+
+
+def test_a_warning_says_which_model_it_means(command, tmp_path):
+    folder = save_model(tmp_path, make_model("plamo"), None)
+    err = command("--prompt", "w1", "--draft-model", folder)[2]
+    assert "warning: In the draft model: No layer can be paged: " in err
 
 
 def test_a_folder_without_a_model(command, tmp_path):

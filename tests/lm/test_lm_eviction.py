@@ -168,7 +168,7 @@ def test_a_mask_of_the_models_own_is_refused(fast_backend, install):
 def test_install_checks_the_option(install):
     with pytest.raises(TypeError, match=r"\[lm.install\] eviction must be an mp.Eviction"):
         install(make_model(), eviction=512)
-    with pytest.raises(ValueError, match=r"\[lm.install\] A budget of 8 tokens is too small"):
+    with pytest.raises(ValueError, match=r"\[lm.install\] eviction.budget must be at least 42"):
         install(make_model(), eviction=mp.Eviction(8))
     windowed = make_model()
     windowed.make_cache = lambda: [RotatingKVCache(6) for _ in windowed.layers]

@@ -171,7 +171,7 @@ def test_the_flags_reach_the_engine():
         ("--kv-cache-bytes", "plenty", "such as 500MB"),
         ("--prompt-concurrency", "0", "at least 1"),
         ("--top-p", "1.5", "from 0 to 1"),
-        ("--temp", "nan", "from 0 to inf"),
+        ("--temp", "nan", "finite and at least 0"),
         ("--chunk-seconds", "-1", "--chunk-seconds: must be from 0"),
         ("--chat-template-args", "[]", "a JSON object"),
         ("--api-key", "", "must not be empty"),
@@ -189,12 +189,37 @@ def test_what_keeps_it_from_starting(command, saved, tmp_path):
             (("--model", saved(), "--adapter-path", tmp_path), "Cannot load the adapter"),
             (("--model", saved(), "--cache-dir-bytes", "1GB"), "needs --cache-dir"),
             (("--model", saved(), "--kv-cache-dtype", "int4"), ": --kv-cache-dtype='int4' needs"),
+            (("--model", saved(), "--token-budget", 1), "serve: --token-budget must be at least"),
+            (("--model", saved(), "--cache-dir", "/dev/null/x"), "serve: --cache-dir must be"),
             (("--served-model-name", "*"), "needs --model"),
             (("--port", taken.getsockname()[1]), "Cannot listen on 127.0.0.1"),
             (("--port", 70000), "Cannot listen on 127.0.0.1"),
         ):
             code, text = command("--port", 0, *flags)
             assert code == 1 and message in text
+
+
+@pytest.mark.parametrize(("level", "count"), [("WARNING", 1), ("ERROR", 0)])
+def test_warnings_go_to_the_log(command, caplog, level, count):
+    with caplog.at_level(level):  # pytest has set up the log, so the flag would change nothing
+        _, text = command("--num-draft-tokens", 2, "--port", 70000)
+    assert text.count("no effect") == text.count(" - WARNING - --num-draft-tokens") == count
+
+
+def test_flags_that_make_requests_fail_are_warned_of(serve, caplog):
+    client = serve("--kv-cache-bytes", 8, "--chat-template", "{% bad")
+    assert "No prompt can fit: --kv-cache-bytes is 8 bytes" in caplog.text
+    assert "--chat-template is not valid" in caplog.text
+    with pytest.raises(openai.InternalServerError, match="server's chat template is not valid"):
+        client.chat([user("w5")])
+
+
+def test_a_model_that_a_flag_does_not_suit(saved):
+    with (
+        paged_server("--kv-cache-dtype", "int4") as client,
+        pytest.raises(openai.NotFoundError, match="404 - --kv-cache-dtype="),
+    ):
+        client.complete("w5", model=saved())
 
 
 def test_without_a_model_requests_name_one(saved, alone):

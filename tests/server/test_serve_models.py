@@ -53,7 +53,7 @@ def test_the_flags_adapter_applies_under_every_name(saved, serve, adapter):
     assert text_of(client.complete(PROMPT, adapters="")).split() == stock_reply(saved())
 
 
-def test_a_name_that_fails_loses_nothing(saved, serve, tmp_path):
+def test_a_name_that_fails_loses_nothing(saved, serve, tmp_path, monkeypatch):
     client = serve()
     client.complete(PROMPT)
     broken = shutil.copytree(saved(), tmp_path / "broken")
@@ -62,15 +62,19 @@ def test_a_name_that_fails_loses_nothing(saved, serve, tmp_path):
         *({"model": name} for name in ("no/such-model", "", "\0", str(tmp_path), str(broken))),
         {"adapters": str(tmp_path)},
         {"draft_model": str(broken)},
+        {"draft_model": "./typo"},
     ):
-        with pytest.raises(openai.NotFoundError, match="Cannot load"):
+        with pytest.raises(openai.NotFoundError, match="Cannot load") as raised:
             client.complete(PROMPT, **body)
+        assert [raised.value.param] == list(body)
     for name, ending in ((f"{saved()}x", r"\."), ("./typo", r"\."), ("models/typo", ", and no")):
         with pytest.raises(openai.NotFoundError, match=f"{name}: there is no such folder{ending}"):
             client.complete(PROMPT, model=name)
     with pytest.raises(openai.NotFoundError, match="--served-model-name"):
         client.complete(PROMPT, model="an-agents-own")
     assert cached(client.complete(PROMPT, model=saved() + "/")) == 39
+    monkeypatch.setenv("HOME", saved())
+    assert cached(client.complete(PROMPT, model="~/")) == 39
 
 
 def test_a_star_gives_the_model_every_name(saved, serve):

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import math
 import sys
 from typing import Any
 
 from .._base import device, tuning
+from .._base.sizes import readable_size
 from .._base.version import __version__
 from .._build import MLX_VERSION
 from .._testing.bandwidth import measure_bandwidth
@@ -94,7 +94,7 @@ def _as_text(report: dict[str, Any]) -> str:
     rows += [
         (
             result["name"],
-            f"{math.ceil(result['bytes'] / 1e6)} MB",
+            readable_size(result["bytes"]),
             duration(result["seconds"]),
             duration(result["sdpa_seconds"]),
             f"{result['speed_up']:.2f}",

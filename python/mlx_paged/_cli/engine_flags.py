@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
@@ -80,13 +81,12 @@ def check_engine_flags(arguments: argparse.Namespace) -> None:
     if arguments.cache_dir == "":
         raise ValueError("--cache-dir must be a folder, but is empty.")
     if arguments.cache_dir:
-        folder = Path(arguments.cache_dir)
+        folder = Path(os.path.expanduser(arguments.cache_dir))
         if file := next(filter(os.path.isfile, (folder, *folder.parents)), None):
             raise ValueError(f"--cache-dir must be a folder, but {file} is a file.")
-    for name in filter(None, (arguments.model, arguments.draft_model)):
-        # No name on Hugging Face begins like this, and its client would complain of that instead.
-        if name.startswith(("/", ".", "~")) and not os.path.exists(name):
-            raise ValueError(f"Cannot load the model {name}: there is no such folder.")
+    if arguments.num_draft_tokens and not (arguments.draft_model or arguments.speculate):
+        message = "--num-draft-tokens has no effect without --speculate or a draft model."
+        warnings.warn(message, stacklevel=1)
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -125,7 +125,8 @@ def at_least(least: int) -> Callable[[str], int]:
 def number_up_to(most: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not 0 <= (value := float(text)) <= most or math.isinf(value):
-            raise argparse.ArgumentTypeError(f"must be from 0 to {most}, but is {text}")
+            allowed = "finite and at least 0" if math.isinf(most) else f"from 0 to {most}"
+            raise argparse.ArgumentTypeError(f"must be {allowed}, but is {text}")
         return value
 
     return number

@@ -9,8 +9,9 @@ import signal
 import sys
 import time
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Literal
 
+from .._base.sizes import readable_size
 from .._kv.budget import OutOfBlocksError
 from .engine_flags import (
     add_engine_flags,
@@ -57,7 +58,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        with reporting_warnings("generate", arguments):
+        with reporting_warnings(arguments, "mlx-paged generate: warning: %(message)s"):
             _generate(arguments)
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -79,7 +80,7 @@ def _generate(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{flag_of(name)} cannot be used with --beams.")
     check_engine_flags(arguments)
     system, *texts = _read_prompts([arguments.system_prompt or "", *arguments.prompt])
-    model, tokenizer = _load(arguments.model, arguments.adapter_path)
+    model, tokenizer = _load("model", arguments.model, arguments.adapter_path)
     prompts = [_encode(tokenizer, system, text) for text in texts]
     meter = _Meter(sum(map(len, prompts)))
     answer = _search if arguments.beams > 1 else _stream
@@ -107,13 +108,16 @@ def _read_prompts(given: list[str]) -> list[str]:
     return texts
 
 
-def _load(name: str, adapter_path: str | None = None) -> Any:
+def _load(role: Literal["model", "draft model"], name: str, adapter_path: str | None = None) -> Any:
     import mlx_lm
 
-    try:
-        return mlx_lm.load(name, adapter_path=adapter_path)
-    except Exception as error:  # the hub, the file readers and the tokenizers each have their own
-        raise ValueError(f"Cannot load the model {name}: {error}") from error
+    from ..lm import _loading
+
+    adapter = _loading.adapter_folder(adapter_path)
+    with _loading.loading(role, name):
+        model, tokenizer = mlx_lm.load(str(_loading.local_folder(name) or _loading.download(name)))
+    _loading.apply_adapter(model, adapter)
+    return model, tokenizer
 
 
 def _encode(tokenizer: Any, system: str, text: str) -> Any:
@@ -131,10 +135,14 @@ class _Meter:
     """Counts tokens and seconds, and shows how far a long prompt has come."""
 
     def __init__(self, prompt_tokens: int) -> None:
-        self._prompt_tokens, self._shows_progress = prompt_tokens, prompt_tokens > _CHUNK
+        self._prompt_tokens = prompt_tokens
+        self.start_progress()
         self.generated_tokens = self.cached_tokens = 0
         self.prompt_seconds = self.generation_seconds = 0.0
         self.remarks: list[str] = []
+
+    def start_progress(self) -> None:
+        self._shows_progress = self._prompt_tokens > _CHUNK
 
     def show_progress(self, done: int) -> None:
         if self._shows_progress:
@@ -157,9 +165,10 @@ class _Meter:
         return "; ".join([f"Prompt {prompt}{cached}", f"generated {generated}", *self.remarks])
 
     def note_cache(self, handle: Any) -> None:
-        cache = f"cache {handle.manager.peak_used_bytes / 1e6:.1f} MB at most"
+        cache = f"cache {readable_size(handle.manager.peak_used_bytes)} at most"
         if handle.stock_layers:
-            cache += f", and {len(handle.stock_layers)} layers on mlx-lm's own"
+            count = len(handle.stock_layers)
+            cache += f", and {count} layer{'s' * (count > 1)} on mlx-lm's own"
         self.remarks.insert(0, cache)
 
 
@@ -174,7 +183,7 @@ def _stream(
 
     from .. import lm
 
-    draft_model = _load(arguments.draft_model)[0] if arguments.draft_model else None
+    draft_model = _load("draft model", arguments.draft_model)[0] if arguments.draft_model else None
     options = {name: getattr(arguments, name) for name in ("max_tokens", *_SAMPLING)}
     engine = lm.Engine(
         model,
@@ -247,12 +256,13 @@ def _search(
 
     def on_progress(done: int, total: int) -> None:
         times.append(time.perf_counter())
-        meter.show_progress(done)
+        meter.show_progress(sum(map(len, prompts[:number])) + done)
 
     given = engine_options(arguments)
     options = {name: given[name] for name in ("kv_cache_dtype", "max_bytes", "eviction")}
     with lm.install(model, **options) as handle:
         for number, prompt in enumerate(prompts):
+            meter.start_progress()  # the last reply has ended its line
             start = time.perf_counter()
             best, *_ = lm.beam_search(
                 model,
@@ -273,15 +283,14 @@ def _search(
 def _in_order(pieces: Iterator[_Piece], count: int) -> Iterator[str]:
     """Streams the first unfinished reply, and holds the later ones back until their turn."""
     held = [f"[{number + 1}] " if count > 1 else "" for number in range(count)]
-    finished = set()
+    has_ended: dict[int, bool] = {}  # of the replies that have begun
     current = 0
     for number, text, is_last in pieces:
         held[number] += text + "\n" * is_last
-        if is_last:
-            finished.add(number)
-        while number <= current < count:
+        has_ended[number] = is_last
+        while number <= current and current in has_ended:
             yield held[current]
             held[current] = ""
-            if current not in finished:
+            if not has_ended[current]:
                 break
             current += 1

@@ -1,6 +1,7 @@
 """Serves a model over OpenAI's and Anthropic's protocols, on paged caches."""
 
 import argparse
+import functools
 import json
 import logging
 import math
@@ -19,8 +20,9 @@ from .engine_flags import (
     number_up_to,
     size,
 )
-from .messages import report, reporting_warnings
+from .messages import report, reporting_warnings, with_flags
 
+_LOG_FORMAT = "%(asctime)s - %(levelname)s - %(message)s"
 _USE_DTYPE = "paged caches are quantised by --kv-cache-dtype, from the first token and in batches"
 # Flags of mlx_lm.server.
 _REFUSED = {
@@ -132,6 +134,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
         trust_remote_code=arguments.trust_remote_code,
         wires_memory=not arguments.no_wired_limit,
         engine_options=engine_options(arguments) | batch_options,
+        with_flags=functools.partial(with_flags, arguments=arguments),
         chat_template=arguments.chat_template,
         chat_template_args=arguments.chat_template_args,
         request_options={name: one for name, one in request_options.items() if one is not None},
@@ -139,14 +142,12 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logging.basicConfig(
-        level=arguments.log_level, format="%(asctime)s - %(levelname)s - %(message)s"
-    )
+    logging.basicConfig(level=arguments.log_level, format=_LOG_FORMAT)
     try:
-        settings = settings_of(arguments)
-        # Before the slow imports, since a rank soon gives up waiting for its neighbour.
-        group = mx.distributed.init()
-        with reporting_warnings("serve", arguments):
+        with reporting_warnings(arguments, _LOG_FORMAT):
+            settings = settings_of(arguments)
+            # Before the slow imports, since a rank soon gives up waiting for its neighbour.
+            group = mx.distributed.init()
             return _import_serve()(settings, group if group.size() > 1 else None)
     except (ImportError, ValueError) as error:
         report("serve", error, arguments)

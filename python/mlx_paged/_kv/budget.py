@@ -184,8 +184,8 @@ class Budget:
         needed, used = self._peak(demand), self._ledger.bytes_of(self._ledger.used(True))
         error = OutOfBlocksError(
             f"[{operation}] The cache would need {needed:,} bytes, but max_bytes is "
-            f"{self.max_bytes:,}, of which {used:,} are in use. Free a sequence, raise "
-            "max_bytes, or use a smaller kv_cache_dtype."
+            f"{self.max_bytes:,}, of which {used:,} are in use. Raise max_bytes, or use a "
+            "smaller kv_cache_dtype."
         )
         error.needed_bytes, error.max_bytes = needed, self.max_bytes
         return error

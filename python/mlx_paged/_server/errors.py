@@ -36,8 +36,9 @@ def prompt_too_long(length: int, max_length: int, unit: str = "tokens") -> Reque
     )
 
 
-def model_not_found(message: str) -> RequestError:
-    return RequestError(message, HTTPStatus.NOT_FOUND, param="model", code="model_not_found")
+def model_not_found(message: str, role: str = "model") -> RequestError:
+    param = {"model": "model", "draft model": "draft_model", "adapter": "adapters"}[role]
+    return RequestError(message, HTTPStatus.NOT_FOUND, param=param, code="model_not_found")
 
 
 def bad_image(message: str) -> RequestError:

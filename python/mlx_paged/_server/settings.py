@@ -1,6 +1,6 @@
 """What the command line tells the server."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ class Settings:
     wires_memory: bool
     # Keywords of `lm.Engine`.
     engine_options: Mapping[str, Any]
+    # Rewords an error that names those keywords, so that it names their flags.
+    with_flags: Callable[[object], str]
 
     chat_template: str | None
     chat_template_args: Mapping[str, Any]

@@ -58,6 +58,18 @@ def install(
         >>> handle.stock_layers  # every layer was paged
         {}
     """
+    return install_as("model", model, kv_cache_dtype, block_size, max_bytes, eviction)
+
+
+def install_as(
+    role: str,
+    model: Any,
+    kv_cache_dtype: PoolDtype = "auto",
+    block_size: int = 16,
+    max_bytes: int | None = None,
+    eviction: Eviction | None = None,
+) -> "Handle":
+    """`role` is what the warnings call the model, since an engine may have two."""
     if not isinstance(model, Module) or not hasattr(model, "layers"):
         raise TypeError(
             f"[lm.install] model must be an mlx-lm model, but is {type(model).__name__}. It is the "
@@ -95,21 +107,22 @@ def install(
     finally:
         if not _installed:
             _hooks.detach(model)
+
+    def warn(detail: str) -> None:
+        whose = "" if role == "model" else f"In the {role}: "
+        warnings.warn(f"[lm.install] {whose}{detail}", stacklevel=4)
+
     if not found.specs:
         reasons = "; ".join(dict.fromkeys(found.reasons.values()))
-        warnings.warn(
-            f"[lm.install] No layer can be paged, so the options have no effect: {reasons}.",
-            stacklevel=2,
-        )
+        has_options = evicts or kv_cache_dtype != "auto"
+        effect = ", so the options have no effect" if has_options else ""
+        warn(f"No layer can be paged{effect}: {reasons}.")
     elif eviction and all(spec.window for spec in found.specs.values()):
-        warnings.warn(
-            "[lm.install] Every paged layer has a window, so eviction has no effect.", stacklevel=2
-        )
+        warn("Every paged layer has a window, so eviction has no effect.")
     if kv_cache_dtype == "int8" and handle._installation.has_rotary_latents:
-        warnings.warn(
-            "[lm.install] int8 gives a token's latent and its rotary dims one scale, so attention "
-            "is inaccurate where either is much the larger. Use kv_cache_dtype='fp8'.",
-            stacklevel=2,
+        warn(
+            "int8 gives a token's latent and its rotary dims one scale, so attention is "
+            "inaccurate where either is much the larger. Use kv_cache_dtype='fp8'."
         )
     return handle
 

@@ -15,7 +15,6 @@ from .chunk_file import Arrays
 from .layout import MAX_RECORD_BYTES, RecordLayout, Span
 from .pacing import Pacer
 from .store import ChunkStore
-from .worker import log
 
 # A checkpoint keeps this many tokens behind each window, so that it can go back by as many.
 _WINDOW_MARGIN = 64
@@ -64,7 +63,7 @@ class Save:
         if self._needs_checkpoint and (nbytes := self._nbytes()) > store.max_bytes:
             # Only its start would fit. That would push out other prefixes, and could not be resumed
             # without the checkpoint at its end.
-            log.warning("A prefix of %d bytes exceeds the budget of %d.", nbytes, store.max_bytes)
+            store.warn_too_large("prefix", nbytes)
             return None
         runs = index.walk(store, chain)
         if (shared := runs[-1].stop if runs else 0) < length:

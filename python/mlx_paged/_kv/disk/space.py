@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import filelock
 
 from .folder import Folder, open_private
+from .worker import log
 
 DEFAULT_MAX_BYTES = 16 * 2**30
 
@@ -42,6 +43,7 @@ class Space:
         self._oldest: list[tuple[int, str]] = []
         # Any thread may set this, if it has removed a file.
         self.needs_scan = True
+        self._has_warned = False
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -51,10 +53,23 @@ class Space:
                 self._scan()
             yield
 
+    def warn_too_large(self, what: str, nbytes: int) -> None:
+        """Only once, since the budget stays as it is and every request would repeat it.
+
+        Any thread may call this.
+        """
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"A {what} is not kept on disk, since its {nbytes:,} bytes exceed the budget: "
+                f"max_disk_bytes is {self.budget:,}."
+            )
+
     def reserve(self, nbytes: int, used_at: int) -> bool:
         """Makes room for a file, unless that would remove a chunk that was used after it."""
         if _USAGE.size + nbytes > self.budget and nbytes:
-            raise OSError(f"Its {nbytes} bytes exceed the budget of {self.budget}")
+            self.warn_too_large("chunk", _USAGE.size + nbytes)
+            return False
         has_scanned = False
         while self._used + nbytes > self.budget:
             if not self._oldest and not has_scanned:

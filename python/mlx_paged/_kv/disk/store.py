@@ -66,6 +66,9 @@ class ChunkStore:
     def max_bytes(self) -> int:
         return self._space.budget
 
+    def warn_too_large(self, what: str, nbytes: int) -> None:
+        self._space.warn_too_large(what, nbytes)
+
     def __contains__(self, key: bytes) -> bool:
         """Whether the chunk is queued or on disk. Only `get` finds out whether it is whole."""
         return key in self._queue.chunks or os.path.exists(self._folder.chunk(key))

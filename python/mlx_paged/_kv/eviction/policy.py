@@ -8,6 +8,7 @@ and the recent ones stay where they are, in order. The chosen ones need no order
 position, and every later query sees them all.
 """
 
+import bisect
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -70,21 +71,29 @@ def lay_out(operation: str, eviction: Eviction, block_size: int, least_recent: i
             TypeError,
         )
     budget, first = int(eviction.budget), int(eviction.first)
-    recent = int(eviction.recent or max(budget // 4, least_recent))
+
+    def recent_of(budget: int) -> int:
+        return int(eviction.recent or max(budget // 4, least_recent))
+
+    def boundary_of(budget: int) -> int:
+        freed = max(budget // _FREED_DIVISOR, block_size)
+        return (budget - freed - recent_of(budget)) // block_size * block_size
+
+    recent, boundary = recent_of(budget), boundary_of(budget)
     if recent < least_recent:
         raise argument_error(
             operation,
             f"With four bits, eviction must keep at least {least_recent} recent tokens, but "
             f"recent is {recent}.",
         )
-    freed = max(budget // _FREED_DIVISOR, block_size)
-    boundary = (budget - freed - recent) // block_size * block_size
     if boundary < first:
+        ample = 2 * (first + recent + 2 * block_size)
+        least = bisect.bisect_left(range(ample), first, lo=budget, key=boundary_of)
         raise argument_error(
             operation,
-            f"A budget of {budget} tokens is too small for the first {first} in "
-            f"whole blocks of {block_size}, {recent} recent ones, and the {freed} that an "
-            "eviction frees.",
+            f"eviction.budget must be at least {least} tokens, but is {budget}. That is too small "
+            f"for the first {first} in whole blocks of {block_size}, {recent_of(least)} recent "
+            "ones, and those that an eviction frees.",
         )
     queries = min(int(eviction.queries), recent) if boundary > first else 0
     return SlotLayout(budget, first, boundary, recent, queries)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
-from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
+from ...lm._loading import LoadError, Role, adapter_folder, download, loading, local_folder
 from ..errors import model_not_found
 from ..query import DEFAULT_MODEL, ModelNames
 from ..settings import Settings
@@ -24,19 +24,20 @@ class Source(NamedTuple):
 
 
 class Catalog:
-    """Raises RequestError if the command line names something that cannot be found."""
+    """Raises LoadError if the command line names something that cannot be found."""
 
     def __init__(self, settings: Settings, is_sharded: bool = False) -> None:
         self._settings, self._is_sharded = settings, is_sharded
         self._downloads: dict[str, Path] = {}
         self.takes_any_name = "*" in settings.served_model_names
         self.default: Source | None = None
-        self._adapter = _adapter_folder(settings.adapter_path)
-        self._draft_model = self._folder(settings.draft_model) if settings.draft_model else None
+        self._adapter = adapter_folder(settings.adapter_path)
+        draft_model = settings.draft_model
+        self._draft_model = self._folder("draft model", draft_model) if draft_model else None
         # The ids under which the default model is listed.
         self._ids = [name for name in settings.served_model_names if name != "*"]
         if settings.model is not None:
-            folder = self._folder(settings.model)
+            folder = self._folder("model", settings.model)
             self.default = Source(folder, self._adapter, self._draft_model)
             self._ids.append(settings.model if settings.model in self._downloads else str(folder))
 
@@ -47,8 +48,14 @@ class Catalog:
 
     def resolve(self, names: ModelNames) -> Source:
         """Downloads what is not here yet."""
+        try:
+            return self._resolve(names)
+        except LoadError as error:
+            raise model_not_found(str(error), error.role) from None
+
+    def _resolve(self, names: ModelNames) -> Source:
         if not self._is_alias(names.model):
-            folder = self._folder(names.model, may_download=not self._is_sharded)
+            folder = self._folder("model", names.model, may_download=not self._is_sharded)
         elif self.default:
             folder = self.default.model
         else:
@@ -57,11 +64,13 @@ class Catalog:
         is_own = self.default is None or folder == self.default.model
         adapter, draft_model = (self._adapter, self._draft_model) if is_own else (None, None)
         if names.adapter is not None:
-            adapter = _adapter_folder(names.adapter)
+            adapter = adapter_folder(names.adapter)
         if names.draft_model == "":
             draft_model = None
         elif names.draft_model not in (None, DEFAULT_MODEL):
-            draft_model = self._folder(names.draft_model, may_download=not self._is_sharded)
+            draft_model = self._folder(
+                "draft model", names.draft_model, may_download=not self._is_sharded
+            )
         source = Source(folder, adapter, draft_model)
         if self._is_sharded and source != self.default:
             raise model_not_found("A sharded server has only the model that it was started with.")
@@ -86,40 +95,17 @@ class Catalog:
     def _is_alias(self, name: str) -> bool:
         return self.takes_any_name or name in (DEFAULT_MODEL, self._settings.model, *self._ids)
 
-    def _folder(self, name: str, may_download: bool = True) -> Path:
-        try:
-            if name in self._downloads:
-                return self._downloads[name]
-            is_local = Path(name).exists() or not may_download
-            found = name if is_local else _download(name)
-            folder = Path(found).resolve()
+    def _folder(self, role: Role, name: str, may_download: bool = True) -> Path:
+        if name in self._downloads:
+            return self._downloads[name]
+        # Agents send the names of their vendors' models, which the user may want to serve.
+        is_bare = role == "model" and self.default and "/" not in name
+        hint = " (--served-model-name can give that name to --model)" if is_bare else ""
+        with loading(role, name + hint):
+            local = local_folder(name)
+            folder = local or (download(name) if may_download else Path(name))
             if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
                 raise FileNotFoundError("it has no config.json, or no model*.safetensors")
-        except Exception as error:  # the hub and the file system have many
-            # Agents send the names of their vendors' models, which the user may want to serve.
-            is_bare = self.default and "/" not in name
-            hint = " (--served-model-name can give that name to --model)" if is_bare else ""
-            raise model_not_found(f"Cannot load the model {name}{hint}: {error}") from None
-        if not is_local:
+        if not local:
             self._downloads[name] = folder
         return folder
-
-
-def _download(name: str) -> str:
-    """The name may as well be a mistyped folder, of which the hub's errors say nothing."""
-    try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=DEFAULT_ALLOW_PATTERNS)
-    except huggingface_hub.errors.HFValidationError:
-        raise FileNotFoundError("there is no such folder.") from None
-    except Exception as error:
-        detail = f"there is no such folder, and no download from Hugging Face: {error}"
-        raise FileNotFoundError(detail) from None
-
-
-def _adapter_folder(name: str | None) -> Path | None:
-    if not name:
-        return None
-    with contextlib.suppress(OSError, ValueError):
-        if (Path(name) / "adapter_config.json").is_file():
-            return Path(name).resolve()
-    raise model_not_found(f"Cannot load the adapter {name}: it has no adapter_config.json.")

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ... import lm
+from ..._base.sizes import readable_size
+from ...lm._loading import LoadError
 from ..errors import RequestError, generation_failed, log, model_not_found
 from ..settings import Settings
 from . import ranks
@@ -202,10 +204,11 @@ class Generator:
             model = LoadedModel(source, self._settings, self._group)
             self._unload()
             model.start()
-        except Exception as error:  # file readers, models and tokenizers each have their own
+        except Exception as error:  # the engine may also refuse its options for this model
             if model:
                 model.close()
-            result.set_exception(model_not_found(f"Cannot load the model {source.model}: {error}"))
+            role = error.role if isinstance(error, LoadError) else "model"
+            result.set_exception(model_not_found(self._settings.with_flags(error), role))
         else:
             log.info("Loaded %s", source.model)
             self.model = model
@@ -227,8 +230,8 @@ class Generator:
         self._logged, self._log_time = state, time.monotonic() + _LOG_SECONDS
         manager, usage = engine.manager, engine.manager.usage
         log.info(
-            f"Cache: {usage.blocks} blocks in use ({manager.used_bytes / 1e6:.1f} of "
-            f"{manager.max_bytes / 1e6:.1f} MB), {usage.idle_blocks} of them idle; prefix hits "
-            f"{stats.prefix_hits} of {stats.requests}, {stats.cached_tokens} tokens; "
+            f"Cache: {usage.blocks} blocks in use ({readable_size(manager.used_bytes)} of "
+            f"{readable_size(manager.max_bytes)}), {usage.idle_blocks} of them idle; "
+            f"prefix hits {stats.prefix_hits} of {stats.requests}, {stats.cached_tokens} tokens; "
             f"{stats.running} running, {stats.waiting} waiting"
         )

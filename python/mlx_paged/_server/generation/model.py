@@ -1,13 +1,16 @@
 """A model with its tokenizer and its engine."""
 
+import contextlib
 import gc
 from http import HTTPStatus
 from typing import Any
 
+import jinja2
 import mlx.core as mx
 from mlx_lm import processors, utils
 
 from ... import lm
+from ...lm._loading import apply_adapter, loading
 from ..errors import RequestError, log
 from ..query import Json
 from ..replies.dialect import Dialect
@@ -38,35 +41,38 @@ class LoadedModel:
             "trust_remote_code": settings.trust_remote_code,
             "return_config": True,
         }
-        if group is None:
-            adapter = source.adapter and str(source.adapter)
-            loaded = utils.load(str(source.model), adapter_path=adapter, lazy=True, **options)
-        elif source.adapter:
+        if group is not None and source.adapter:
             raise ValueError("mlx-lm cannot shard a model with an adapter; fuse them first.")
-        else:
-            loaded = utils.sharded_load(str(source.model), tensor_group=group, **options)
-        self._model, self._tokenizer, config = loaded
+        with loading("model", source.model):
+            if group is None:
+                loaded = utils.load(str(source.model), lazy=True, **options)
+            else:
+                loaded = utils.sharded_load(str(source.model), tensor_group=group, **options)
+            self._model, self._tokenizer, config = loaded
+            self.processor = processors.load_processor(self._model, config)
+        apply_adapter(self._model, source.adapter)
         self._draft_model = None
         if source.draft_model:
-            self._draft_model, _ = utils.load_model(
-                source.draft_model, lazy=True, trust_remote_code=settings.trust_remote_code
-            )
-        self.processor = processors.load_processor(self._model, config)
+            with loading("draft model", source.draft_model):
+                self._draft_model, _ = utils.load_model(
+                    source.draft_model, lazy=True, trust_remote_code=settings.trust_remote_code
+                )
         text_config = config.get("text_config") or config
         self.context_length: int | None = text_config.get("max_position_embeddings")
 
     def start(self) -> None:
         options = dict(self._settings.engine_options)
-        mx.eval(self._model.parameters())
+        with loading("model", self.source.model):
+            mx.eval(self._model.parameters())
         if self._draft_model is not None:
-            mx.eval(self._draft_model.parameters())
+            with loading("draft model", self.source.draft_model):
+                mx.eval(self._draft_model.parameters())
             options.update(draft_model=self._draft_model, speculate=None)
         # A tokenizer's first call may change its settings, which is not safe beside other calls.
         self._tokenizer.encode("")
         self._engine = lm.Engine(self._model, self._tokenizer, **options)
         self.dialect = Dialect(self._tokenizer, self._engine.vocabulary)
-        if layers := self._engine.handle.stock_layers:
-            log.warning("%d layers keep mlx-lm's caches.", len(layers))
+        self._warn_of_limits()
 
     @property
     def engine(self) -> lm.Engine:
@@ -90,6 +96,23 @@ class LoadedModel:
             self._engine = self._model = self._draft_model = None
             gc.collect()
             mx.clear_cache()
+
+    def _warn_of_limits(self) -> None:
+        engine = self.engine
+        if layers := engine.handle.stock_layers:
+            log.warning("%d layers keep mlx-lm's caches.", len(layers))
+        if engine.max_prompt_length == 0:
+            log.warning(
+                f"No prompt can fit: --kv-cache-bytes is {engine.manager.max_bytes:,} bytes, but "
+                f"one token needs {engine.manager.max_growth(0, 1, 1):,}."
+            )
+        if self._settings.chat_template:
+            with contextlib.suppress(Exception):  # a sound template may refuse this message
+                try:
+                    message = {"role": "user", "content": ""}
+                    self._tokenizer.apply_chat_template([message], tokenize=False)
+                except jinja2.TemplateSyntaxError as error:
+                    log.warning("Chats will fail, since --chat-template is not valid: %s", error)
 
     def _embed(self, *args: Any, **kwargs: Any) -> mx.array:
         return self._model.embed_inputs(*args, **kwargs)  # type: ignore[no-any-return]

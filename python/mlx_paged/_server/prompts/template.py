@@ -4,8 +4,10 @@ import json
 import subprocess
 import sys
 from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any
 
+import jinja2
 from mlx_lm.server import convert_chat
 
 from .. import limits
@@ -39,6 +41,9 @@ class Template:
             return self._render(self._messages, args)
         except RequestError:
             raise
+        except jinja2.TemplateSyntaxError as error:
+            message = f"The server's chat template is not valid: {error}"
+            raise RequestError(message, HTTPStatus.INTERNAL_SERVER_ERROR) from None
         except Exception as error:  # a template can raise anything
             if any(message["role"] in SYSTEM_ROLES for message in self._messages[1:]):
                 self._messages = _with_one_system_message(self._messages)

@@ -95,8 +95,8 @@ class Intake:
         else:
             detail = (
                 f"The prompt can never fit: its {length:,} tokens need {self._bytes_of(length):,} "
-                f"bytes of cache, but the budget of {self._max_bytes:,} holds "
-                f"{self.max_prompt_length:,} tokens. Shorten the prompt, or raise the budget."
+                f"bytes of cache, but max_bytes is {self._max_bytes:,} bytes, which holds "
+                f"{self.max_prompt_length:,} tokens. Shorten the prompt, or raise max_bytes."
             )
         error = argument_error(OPERATION, detail, PromptTooLongError)
         vars(error).update(length=length, max_length=self.max_prompt_length)

@@ -9,7 +9,7 @@ from mlx.nn.layers.base import Module
 
 from ..._base.errors import argument_error, detail_of
 from ..._kv.prefixes import PrefixCache
-from .._handle import install
+from .._handle import install_as
 from .._hooks import handle_of
 from .checkpoints import Checkpoints
 from .options import OPERATION
@@ -39,10 +39,12 @@ class PagedModel:
         if installed:
             options = {name: installed._manager_options[name] for name in _INHERITED} | options
         self._model: Any = model if self.is_borrowed else copy.copy(model)
+        role = name.replace("_", " ")
         try:
-            self.handle = handle_of(self._model) or install(self._model, **options)
+            self.handle = handle_of(self._model) or install_as(role, self._model, **options)
         except (TypeError, ValueError) as error:
-            raise argument_error(OPERATION, detail_of(error), type(error)) from None
+            whose = "" if role == "model" else f"In the {role}: "
+            raise argument_error(OPERATION, whose + detail_of(error), type(error)) from None
         self.options = self.handle._manager_options
         self._prefixes: PrefixCache | None = None
         self.vocabulary: int = self._model(mx.zeros((1, 1), mx.int32)).shape[-1]  # never evaluated
@@ -58,13 +60,18 @@ class PagedModel:
     def open_prefixes(
         self, directory: str | os.PathLike[str] | None, max_disk_bytes: int | None, most: int | None
     ) -> None:
-        self._prefixes = PrefixCache(
-            self.handle.manager,
-            directory=directory,
-            max_disk_bytes=max_disk_bytes,
-            namespace="" if directory is None else self.handle.namespace,
-            max_prefixes=most,
-        )
+        namespace = "" if directory is None else self.handle.namespace
+        try:
+            self._prefixes = PrefixCache(
+                self.handle.manager,
+                directory=directory,
+                max_disk_bytes=max_disk_bytes,
+                namespace=namespace,
+                max_prefixes=most,
+            )
+        except OSError as error:
+            detail = f"cache_dir must be a folder that can be written, but is {directory}: "
+            raise type(error)(f"[{OPERATION}] {detail}{error.strerror or error}") from error
         is_on = most != 0 or directory is not None
         self.checkpoints = Checkpoints(self.runner, self._prefixes, is_on)
 
