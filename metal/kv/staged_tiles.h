@@ -20,6 +20,19 @@ struct CopyPlace {
 
   int thread_index;
 
+  // Eight neighbouring threads access threadgroup memory at once, and would wait for each other in
+  // the same bank. Quantised pieces lie 32 bytes apart, so only four of one key avoid that. The
+  // other four therefore take the next key, which the padding shifts by 16 bytes.
+  static METAL_FUNC CopyPlace of(int thread_in_group) {
+    if (sizeof(Stored) > 1 || kThreadsPerKey == kUsualThreads) {
+      return CopyPlace{thread_in_group};
+    }
+    const uint index = uint(thread_in_group);
+    const uint in_pair = index % uint(2 * kThreadsPerKey);
+    const uint piece = in_pair / 8 * 4 + index % 4;
+    return CopyPlace{int(index - in_pair + index / 4 % 2 * uint(kThreadsPerKey) + piece)};
+  }
+
   METAL_FUNC int key(int pass) const thread {
     return pass * kKeysPerPass + int(uint(thread_index) / uint(kThreadsPerKey));
   }

@@ -81,7 +81,7 @@ struct StagedLoop {
       threadgroup Memory& memory,
       thread Own& own,
       bool is_careful) {
-    const Place place = {task.simdgroup * kSimdSize + copy_order(task.lane_index)};
+    const Place place = Place::of(task.simdgroup * kSimdSize + copy_order(task.lane_index));
     const Copier copier = {
         place, int(task.rules(params, place.thread_index).mask.offset), is_careful};
     const Range keys = task.addressing.keys;
