@@ -62,12 +62,16 @@ def test_a_step_is_planned_for_the_size_of_its_values(
     mx.eval(pool.attend(q, mx.zeros((2, 128), mx.int32), mx.array([1, 1])))
     (unplanned,) = attention_launches(launches)
 
-    manager = mp.BlockManager([mp.LayerSpec(1, head_dim, **sizes)])
+    wide = mp.LayerSpec(1, head_dim, dtype=mx.bfloat16)
+    manager = mp.BlockManager([wide, mp.LayerSpec(1, head_dim, **sizes)])
     sequences = [manager.new_sequence() for _ in range(2)]
     manager.append(sequences, [2047, 1])
     step = manager.append(sequences)
-    step.write(0, q[:, :1], None if latent else q[:, :1, :v_head_dim])
-    mx.eval(step.attend(0, q))
+    k = q[:, :1]
+    step.write(0, k, k)
+    step.write(1, k, None if latent else k[..., :v_head_dim])
+    step.attend(0, q)  # its plan must not serve the next layer
+    mx.eval(step.attend(1, q))
     assert [launch.grid for launch in attention_launches(launches)] == [unplanned.grid]
 
 

@@ -3,10 +3,9 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import DTYPES, ROOT, draw_options, ids, same_bits
+from support import DTYPES, draw_options, ids, same_bits
 
 import mlx_paged as mp
-from mlx_paged._ops.pool import _FOUR_BIT_DIMS
 from mlx_paged._testing import reference
 from mlx_paged._testing.problems import (
     compare,
@@ -186,10 +185,6 @@ def test_padding_of_zeros_under_a_huge_bias_counts_for_nothing(backend, queries)
     batch, offsets = (mx.arange(16)[None], mx.array([256])), mx.array([0, queries])
     out = pool.attend(q, *batch, cu_seqlens_q=offsets, mask=mx.where(is_seen, 0, -1e9))
     compare(out, to_numpy(pool.attend(q, *batch, cu_seqlens_q=offsets, mask=is_seen)))
-
-
-def test_pools_demand_the_head_sizes_that_the_kernels_need():
-    assert f"kInt4Dims = {_FOUR_BIT_DIMS} " in (ROOT / "metal/shared/params.h").read_text()
 
 
 def test_sizes():

@@ -185,15 +185,17 @@ class GroupStep(DeferringStep):
     def _plan(
         self, pool: KVPool, q: mx.array, window: int | None, has_token_axis: bool = False
     ) -> AttentionPlan:
-        k_cache = pool._arrays[0]
-        key = q.shape, q.itemsize, k_cache.shape, window
+        k_cache, latent_dims = pool._arrays[0], pool._latent_dims
+        v_cache = None if latent_dims else pool._arrays[1]
+        values = latent_dims if v_cache is None else v_cache.shape
+        key = q.shape, q.itemsize, k_cache.shape, values, window
         if key not in self._plans:
             self._plans[key] = plan_attention(
                 q.squeeze(2) if has_token_axis else q,
                 k_cache,
                 *self._seen_batch,
-                v_cache=None if pool._latent_dims else pool._arrays[1],
-                v_head_dim=pool._latent_dims,
+                v_cache=v_cache,
+                v_head_dim=latent_dims,
                 cu_seqlens_q=self._cu_seqlens,
                 window=window,
                 max_query_len=max(self._counts),

@@ -32,7 +32,7 @@ def plan_attention(
         v_head_dim: The values' size in a latent cache.
         max_query_len: The most queries of any sequence, if known. It picks the tile size.
         max_context_len: The longest context, if known. Short ones need no reduce kernel.
-            All four are hints: a wrong or missing one costs time, and changes no result.
+            All four are hints. Without the right ones a call may be slower, and is still correct.
 
     Example:
         >>> layers = mx.random.normal((3, 2, 8, 2, 16, 64))  # K and V of three layers

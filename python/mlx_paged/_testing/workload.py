@@ -101,7 +101,8 @@ class Workload:
 
     def plan(self) -> AttentionPlan:
         tables = None if self.layout == "dense" else self.tables
-        return planning.plan_attention(self.q, self.caches[0][0], tables, self.lengths)
+        k_cache, dims = self.caches[0][0], self.options.get("v_head_dim")
+        return planning.plan_attention(self.q, k_cache, tables, self.lengths, v_head_dim=dims)
 
     def dense_caches(self, copies: int | None = None) -> list[Pair]:
         """`[S, Hkv, tokens, D]` copies of an even batch, in the type of q."""
