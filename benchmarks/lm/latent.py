@@ -9,7 +9,7 @@ from mlx_lm.models import glm4_moe_lite
 from mlx_paged import lm
 
 from ..harness import header, print_device, row
-from .lm_decode import MB, BatchResult, run_batch
+from .lm_decode import MIB, BatchResult, run_batch
 
 LEAST_SPEED_RATIO = 2.0
 MOST_BYTES_RATIO = 1.1
@@ -90,7 +90,7 @@ def compare(size: Size, layers: int, steps: int) -> None:
             f"{found.tokens_per_second:.0f}",
             f"{found.tokens_per_second / results[0].tokens_per_second:.2f}",
             *(f"{n / (found.tokens * token_bytes):.2f}" for n in (found.used, found.reserved)),
-            *(f"{n / MB:.1f} MB" for n in (found.peak, found.decode_peak)),
+            *(f"{n / MIB:.1f} MiB" for n in (found.peak, found.decode_peak)),
         )
 
     measure("stock", None)

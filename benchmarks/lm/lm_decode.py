@@ -16,7 +16,7 @@ from mlx_paged import lm
 from ..harness import header, print_device, row
 from .models import SIZES, Shape, make_model
 
-MB = 2**20
+MIB = 2**20
 RAGGED = [8192] + [300] * 15
 WARM_UP = 8
 
@@ -124,7 +124,7 @@ def compare_batch(model: Any, token_bytes: int, steps: int) -> None:
             f"{result.tokens_per_second / results['stock'].tokens_per_second:.2f}",
             f"{result.used / needed:.2f}",
             f"{result.reserved / needed:.2f}",
-            *(f"{n / MB:.1f} MB" for n in (result.reserved, result.peak, result.decode_peak)),
+            *(f"{n / MIB:.1f} MiB" for n in (result.reserved, result.peak, result.decode_peak)),
         )
 
 

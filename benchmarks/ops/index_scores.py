@@ -24,7 +24,7 @@ SHAPES = (
     [(1, 65536, 1), (24, 65536, 1), (1, 65536, 256)] if ON_GPU else [(2, 4096, 1), (1, 512, 64)]
 )
 CALLS = 8 if ON_GPU else 1
-MB = 2**20
+MIB = 2**20
 
 
 @mx.compile
@@ -46,7 +46,7 @@ def compare(sequences: int, tokens: int, queries: int) -> None:
     expect_close(to_numpy(ways[0]()[-1]), to_numpy(ways[1]()[-1, -1]))
     (ours, theirs), peaks = zip(*(time_and_peak(way, CALLS) for way in ways), strict=True)
     name = f"{name_of(sequences, tokens)}, {queries} queries"
-    row(name, duration(ours), f"{theirs / ours:.1f}", *(f"{peak / MB:.1f} MB" for peak in peaks))
+    row(name, duration(ours), f"{theirs / ours:.1f}", *(f"{peak / MIB:.1f} MiB" for peak in peaks))
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from ..harness import (
     with_peak_bytes,
 )
 
-MB = 2**20
+MIB = 2**20
 BLOCK_BYTES = 2 * KV_HEADS * BLOCK_SIZE * HEAD_DIM * 2
 CONTEXT = 1024
 STEPS = 100
@@ -50,7 +50,7 @@ def stepper(pool_bytes: int, evaluate: Callable[[mx.array], None]) -> Callable[[
 
 def measure(evaluate: Callable[[mx.array], None]) -> tuple[float, float, int]:
     """Seconds per step on each pool, and the peak memory beyond the pools' own."""
-    small, large = stepper(10 * MB, evaluate), stepper(1024 * MB, evaluate)
+    small, large = stepper(10 * MIB, evaluate), stepper(1024 * MIB, evaluate)
     # Interleaved, since a step is bound by the host, whose speed drifts.
     rounds, peak = with_peak_bytes(lambda: [(small(), large()) for _ in range(ROUNDS)])
     smalls, larges = zip(*rounds, strict=True)
@@ -59,7 +59,7 @@ def measure(evaluate: Callable[[mx.array], None]) -> tuple[float, float, int]:
 
 def main() -> None:
     print_device()
-    header("Evaluation", "10 MB pool", "1 GB pool", "Ratio", "Peak beyond the pools")
+    header("Evaluation", "10 MiB pool", "1 GiB pool", "Ratio", "Peak beyond the pools")
     for name in ("eval", "async_eval"):
         small, large, peak = measure(getattr(mx, name))
         row(
@@ -67,7 +67,7 @@ def main() -> None:
             duration(small),
             duration(large),
             f"{large / small:.2f}",
-            f"{peak / MB:.1f} MB",
+            f"{peak / MIB:.1f} MiB",
         )
 
 

@@ -25,7 +25,7 @@ from ..harness import (
 
 TOKENS = 4096 if ON_GPU else 512
 CALLS = 8 if ON_GPU else 1
-MB = 2**20
+MIB = 2**20
 
 Sum = Callable[[mx.array, mx.array, mx.array], mx.array]
 
@@ -61,7 +61,7 @@ def main() -> None:
     ours, _ = found["calc_reduced_attn_scores"]
     header(f"{TOKENS} queries by {TOKENS} keys", "Time", "Our speed over it", "Peak memory")
     for name, (seconds, peak) in found.items():
-        row(name, duration(seconds), f"{seconds / ours:.1f}", f"{peak / MB:.1f} MB")
+        row(name, duration(seconds), f"{seconds / ours:.1f}", f"{peak / MIB:.1f} MiB")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def targets(report: Report, time: str = "seconds") -> Iterator[Target]:
         return ratios
 
     shares, over = bandwidth_shares(report, time), {x: speed_ups(report, x, time) for x in PEERS}
-    large = f"{report['large_bytes'] >> 20} MB or more"
+    large = f"{report['large_bytes'] >> 20} MiB or more"
     if report["on_gpu"]:
         yield Target(
             f"Share of bandwidth, {large}", 0.85, among(shares, is_large, cache="bfloat16")
@@ -258,7 +258,7 @@ def cases_table(report: Report, section: str, earlier: Report | None) -> str:
         return {name: format(ratio, style) for name, ratio in ratios.items()}
 
     columns = {
-        "Cache": column("bytes", lambda size: f"{math.ceil(size / 2**20)} MB"),
+        "Cache": column("bytes", lambda size: f"{math.ceil(size / 2**20)} MiB"),
         "Paged": column("seconds", duration),
         "With a plan": column("planned_seconds", duration) if report["on_gpu"] else {},
         "Of bandwidth": shown(bandwidth_shares(report, section=section), ".0%"),
