@@ -21,8 +21,8 @@ struct CopyPlace {
   int thread_index;
 
   // Eight neighbouring threads access threadgroup memory at once, and would wait for each other in
-  // the same bank. Quantised pieces lie 32 bytes apart, so only four of one key avoid that. The
-  // other four therefore take the next key, which the padding shifts by 16 bytes.
+  // the same bank. Quantised pieces usually lie 32 bytes apart, so only four of one key avoid that.
+  // The other four therefore take the next key, which the padding shifts by 16 bytes.
   static METAL_FUNC CopyPlace of(int thread_in_group) {
     if (sizeof(Stored) > 1 || kThreadsPerKey == kUsualThreads) {
       return CopyPlace{thread_in_group};
