@@ -1,5 +1,6 @@
 """A made-up model whose keys, values and states tell which tokens came before them."""
 
+import gc
 import itertools
 import operator
 import os
@@ -122,6 +123,7 @@ def interrupted(call, is_the_place, folder=CORE):
         return trace
 
     earlier = sys.gettrace()
+    gc.disable()  # the finaliser of an earlier test's garbage would swallow the interrupt
     sys.settrace(trace)
     try:
         call()
@@ -129,6 +131,7 @@ def interrupted(call, is_the_place, folder=CORE):
         return True
     finally:
         sys.settrace(earlier)
+        gc.enable()
     return False
 
 
