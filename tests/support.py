@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
+import pytest
+from packaging.version import Version
 
 import mlx_paged as mp
 from mlx_paged._testing.problems import Problem, pack_keys, stored_as, type_name
@@ -21,6 +23,11 @@ if sys.platform == "linux":
     BACKENDS.append("simulator")
 if mx.is_available(mx.gpu):
     BACKENDS.append("gpu")
+
+reads_recent_mlx_kernels = pytest.mark.skipif(
+    Version(mx.__version__).release < (0, 32, 5),
+    reason="it reads MLX's own Metal source, which differs before 0.32.5",
+)
 
 
 class Launch(NamedTuple):

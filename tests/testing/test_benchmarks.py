@@ -9,6 +9,7 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.tokenizer_utils import BPEStreamingDetokenizer
+from support import reads_recent_mlx_kernels
 
 from benchmarks import harness
 from benchmarks.kv import formats, latent_formats
@@ -233,6 +234,7 @@ def simulated_kernel(launch):
 
 
 @linux_only
+@reads_recent_mlx_kernels
 def test_mlx_prefill_kernel_compiles():
     from benchmarks.ops.peers import steel_peer
 

@@ -15,6 +15,7 @@ from metal_snippets import (
     mlx_source,
     simulate,
 )
+from support import reads_recent_mlx_kernels
 
 from mlx_paged import _ext
 from mlx_paged._toolchain import clang, simulator, translate
@@ -179,7 +180,7 @@ def test_launches_from_several_threads():
 
 
 @pytest.mark.parametrize("unchecked", ["0", "1"])
-@pytest.mark.parametrize("window", [0, 20])
+@pytest.mark.parametrize("window", [0, pytest.param(20, marks=reads_recent_mlx_kernels)])
 def test_mlx_decode_kernel(monkeypatch, unchecked, window):
     monkeypatch.setenv("MLX_PAGED_SIMULATE_UNCHECKED", unchecked)
     # Stands for MLX's utils.h, which overloads on address spaces.

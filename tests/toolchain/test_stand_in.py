@@ -3,6 +3,7 @@
 import re
 
 from metal_snippets import MLX_INCLUDE, MLX_KERNELS, linux_only
+from support import reads_recent_mlx_kernels
 
 from mlx_paged._toolchain import clang, syntax_tree, translate
 
@@ -58,6 +59,7 @@ def defined_macros() -> set[str]:
     return macros(STAND_IN) - macros("")
 
 
+@reads_recent_mlx_kernels
 def test_every_name_has_evidence():
     headers = (MLX_INCLUDE / MLX_KERNELS).rglob("*.h")
     code = "".join(translate.blank_comments(path.read_text("utf-8")) for path in headers)

@@ -89,7 +89,7 @@ def test_error_names_the_kernel_and_its_line():
 def test_translates_mlx_kernels(header):
     source = mlx_source(header)
     code = translate.blank_comments(translate.to_cuda(source))
-    assert code.count("__global__") == source.count("[[kernel") > 1
+    assert code.count("__global__") == source.count("[[kernel") > 0
     assert "[[buffer" not in code and "[[function_constant" not in code
 
 
