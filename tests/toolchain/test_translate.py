@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from metal_snippets import ROOT, mlx_source
+from support import reads_recent_mlx_kernels
 
 from mlx_paged._toolchain import embed, translate
 
@@ -85,11 +86,17 @@ def test_error_names_the_kernel_and_its_line():
         translate.to_cuda(SOURCE.replace("buffer(3)", "buffer(0)"))
 
 
-@pytest.mark.parametrize("header", ["sdpa_vector.h", "steel/attn/kernels/steel_attention.h"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "sdpa_vector.h",
+        pytest.param("steel/attn/kernels/steel_attention.h", marks=reads_recent_mlx_kernels),
+    ],
+)
 def test_translates_mlx_kernels(header):
     source = mlx_source(header)
     code = translate.blank_comments(translate.to_cuda(source))
-    assert code.count("__global__") == source.count("[[kernel") > 0
+    assert code.count("__global__") == source.count("[[kernel") > 1
     assert "[[buffer" not in code and "[[function_constant" not in code
 
 
