@@ -55,6 +55,7 @@ __all__ = [
 ]
 
 SCALE = HEAD_DIM**-0.5
+MIB = 2**20
 ON_GPU = on_gpu()
 
 Result = TypeVar("Result")

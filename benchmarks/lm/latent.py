@@ -8,8 +8,8 @@ from mlx_lm.models import glm4_moe_lite
 
 from mlx_paged import lm
 
-from ..harness import header, print_device, row
-from .lm_decode import MIB, BatchResult, run_batch
+from ..harness import MIB, header, print_device, row
+from .lm_decode import BatchResult, run_batch
 
 LEAST_SPEED_RATIO = 2.0
 MOST_BYTES_RATIO = 1.1

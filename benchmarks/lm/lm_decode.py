@@ -13,10 +13,9 @@ from mlx_lm.generate import BatchGenerator, generate_step
 
 from mlx_paged import lm
 
-from ..harness import header, print_device, row
+from ..harness import MIB, header, print_device, row
 from .models import SIZES, Shape, make_model
 
-MIB = 2**20
 RAGGED = [8192] + [300] * 15
 WARM_UP = 8
 

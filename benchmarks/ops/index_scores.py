@@ -7,6 +7,7 @@ from mlx_paged._testing.problems import to_numpy
 from mlx_paged._testing.workload import expect_close
 
 from ..harness import (
+    MIB,
     ON_GPU,
     draw,
     duration,
@@ -24,7 +25,6 @@ SHAPES = (
     [(1, 65536, 1), (24, 65536, 1), (1, 65536, 256)] if ON_GPU else [(2, 4096, 1), (1, 512, 64)]
 )
 CALLS = 8 if ON_GPU else 1
-MIB = 2**20
 
 
 @mx.compile

@@ -13,6 +13,7 @@ from ..harness import (
     HEAD_DIM,
     HEADS,
     KV_HEADS,
+    MIB,
     draw,
     duration,
     header,
@@ -21,7 +22,6 @@ from ..harness import (
     with_peak_bytes,
 )
 
-MIB = 2**20
 BLOCK_BYTES = 2 * KV_HEADS * BLOCK_SIZE * HEAD_DIM * 2
 CONTEXT = 1024
 STEPS = 100

@@ -13,6 +13,7 @@ from ..harness import (
     HEAD_DIM,
     HEADS,
     KV_HEADS,
+    MIB,
     ON_GPU,
     SCALE,
     draw,
@@ -25,7 +26,6 @@ from ..harness import (
 
 TOKENS = 4096 if ON_GPU else 512
 CALLS = 8 if ON_GPU else 1
-MIB = 2**20
 
 Sum = Callable[[mx.array, mx.array, mx.array], mx.array]
 

@@ -148,7 +148,7 @@ class BatchStep:
                 v is None
                 if spec.latent
                 else isinstance(v, mx.array)
-                and (v.shape, v.dtype) == ((*start, spec.v_head_dim), spec.dtype)
+                and (v.shape, v.dtype) == ((*start, spec.value_dim), spec.dtype)
             )
         ):
             _refuse_decode(layer, spec, rows.counts, k, v)

@@ -22,7 +22,7 @@ _LEAST_SHARED_TOKENS = 512
 # With any of these, a step reads each sequence whole and shares no prefix.
 _UNSHARED_OPTIONS = frozenset(supported_by("batch")).difference(supported_by("prefix"))
 # These name keys by their positions in the whole sequence.
-_ABSOLUTE_OPTIONS = frozenset({"mask", "key_indices", "cache_indirection"})
+ABSOLUTE_OPTIONS = ("mask", "key_indices", "cache_indirection")
 
 
 class _SharedPrefixes(NamedTuple):
@@ -135,7 +135,11 @@ class GroupStep(DeferringStep):
                 )
             options["plan"] = self._plan(pool, q, window)
         options["window"] = window
-        batch = self._seen_batch if _ABSOLUTE_OPTIONS.isdisjoint(options) else self._absolute_batch
+        batch = (
+            self._seen_batch
+            if options.keys().isdisjoint(ABSOLUTE_OPTIONS)
+            else self._absolute_batch
+        )
         return pool.attend(q, *batch, cu_seqlens_q=self._cu_seqlens, **options)
 
     def index_scores(self, layer: int, q: mx.array, weights: mx.array, stream: Stream) -> mx.array:

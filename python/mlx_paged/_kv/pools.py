@@ -1,7 +1,6 @@
 """The memory of a group's blocks: one pool for each layer."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import mlx.core as mx
@@ -41,9 +40,7 @@ class Pools(dict[int, KVPool]):
     """Block `i` is block `i` of each layer's pool. There are no pools while there are no blocks."""
 
     def __init__(self, specs: dict[int, LayerSpec], block_size: int, kv_cache_dtype: PoolDtype):
-        # With the default filled in, since a decode step reads `v_head_dim` for each layer.
-        self.specs = {i: dataclasses.replace(s, v_head_dim=s.value_dim) for i, s in specs.items()}
-        self.block_size, self.kv_cache_dtype = block_size, kv_cache_dtype
+        self.specs, self.block_size, self.kv_cache_dtype = specs, block_size, kv_cache_dtype
         # Each pool's arrays as of its last resize. Later ones are aliases of the same buffers.
         self._evaluated: dict[int, list[mx.array]] = {}
         self._host_views: dict[int, list[Bytes]] = {}

@@ -58,18 +58,18 @@ def install(
         >>> handle.stock_layers  # every layer was paged
         {}
     """
-    return install_as("model", model, kv_cache_dtype, block_size, max_bytes, eviction)
+    return install_with(
+        model,
+        "",
+        kv_cache_dtype=kv_cache_dtype,
+        block_size=block_size,
+        max_bytes=max_bytes,
+        eviction=eviction,
+    )
 
 
-def install_as(
-    role: str,
-    model: Any,
-    kv_cache_dtype: PoolDtype = "auto",
-    block_size: int = 16,
-    max_bytes: int | None = None,
-    eviction: Eviction | None = None,
-) -> "Handle":
-    """`role` is what the warnings call the model, since an engine may have two."""
+def install_with(model: Any, warning_prefix: str, **given: Any) -> "Handle":
+    """Takes the options of `install`. The prefix tells apart the two models of an engine."""
     if not isinstance(model, Module) or not hasattr(model, "layers"):
         raise TypeError(
             f"[lm.install] model must be an mlx-lm model, but is {type(model).__name__}. It is the "
@@ -79,12 +79,11 @@ def install_as(
         raise ValueError("[lm.install] The model is installed already. Call uninstall first.")
     _sharding.refuse_pipeline(model)
     options: dict[str, Any] = {
-        "kv_cache_dtype": kv_cache_dtype,
-        "block_size": block_size,
-        "max_bytes": max_bytes,
+        **(install.__kwdefaults__ or {}),
+        **given,
         "trim_margin": TRIM_MARGIN,
-        "eviction": eviction,
     }
+    kv_cache_dtype, eviction = options["kv_cache_dtype"], options["eviction"]
     try:  # on a made-up layer, so that bad options are refused whatever the model is
         BlockManager([LayerSpec(1, 16, dtype=mx.float32)], **options)
     except (TypeError, ValueError) as error:
@@ -109,8 +108,7 @@ def install_as(
             _hooks.detach(model)
 
     def warn(detail: str) -> None:
-        whose = "" if role == "model" else f"In the {role}: "
-        warnings.warn(f"[lm.install] {whose}{detail}", stacklevel=4)
+        warnings.warn(f"[lm.install] {warning_prefix}{detail}", stacklevel=4)
 
     if not found.specs:
         reasons = "; ".join(dict.fromkeys(found.reasons.values()))

@@ -16,7 +16,14 @@ from ..._base.types import Arguments, Stream
 from ..._ops import attention
 from ..._ops.pool import KVPool
 from ..blocks import Growth
-from ..group_step import DeferringStep, GroupStep, TokenRows, as_indices, narrowest
+from ..group_step import (
+    ABSOLUTE_OPTIONS,
+    DeferringStep,
+    GroupStep,
+    TokenRows,
+    as_indices,
+    narrowest,
+)
 from ..pools import Writes
 from .group import RecentGroup
 
@@ -100,7 +107,7 @@ class TieredStep(DeferringStep):
         return older, recent
 
     def _check(self, layer: int, window: int | None, options: Arguments) -> None:
-        for name in ("mask", "key_indices", "cache_indirection"):
+        for name in ABSOLUTE_OPTIONS:
             if options.get(name) is not None:
                 raise self._refusal(_OPERATION, layer, name)
         if options.get("causal") is False:

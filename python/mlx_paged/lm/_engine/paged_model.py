@@ -9,7 +9,7 @@ from mlx.nn.layers.base import Module
 
 from ..._base.errors import argument_error, detail_of
 from ..._kv.prefixes import PrefixCache
-from .._handle import install_as
+from .._handle import install_with
 from .._hooks import handle_of
 from .checkpoints import Checkpoints
 from .options import OPERATION
@@ -39,11 +39,10 @@ class PagedModel:
         if installed:
             options = {name: installed._manager_options[name] for name in _INHERITED} | options
         self._model: Any = model if self.is_borrowed else copy.copy(model)
-        role = name.replace("_", " ")
+        whose = "" if name == "model" else f"In the {name.replace('_', ' ')}: "
         try:
-            self.handle = handle_of(self._model) or install_as(role, self._model, **options)
+            self.handle = handle_of(self._model) or install_with(self._model, whose, **options)
         except (TypeError, ValueError) as error:
-            whose = "" if role == "model" else f"In the {role}: "
             raise argument_error(OPERATION, whose + detail_of(error), type(error)) from None
         self.options = self.handle._manager_options
         self._prefixes: PrefixCache | None = None
