@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 import socket
@@ -189,14 +190,22 @@ def test_what_keeps_it_from_starting(command, saved, tmp_path):
             (("--model", saved(), "--adapter-path", tmp_path), "Cannot load the adapter"),
             (("--model", saved(), "--cache-dir-bytes", "1GB"), "needs --cache-dir"),
             (("--model", saved(), "--kv-cache-dtype", "int4"), ": --kv-cache-dtype='int4' needs"),
-            (("--model", saved(), "--token-budget", 1), "serve: --token-budget must be at least"),
-            (("--model", saved(), "--cache-dir", "/dev/null/x"), "serve: --cache-dir must be"),
+            (("--token-budget", 1), "serve: --token-budget must be at least 42 "),
+            (("--token-budget", 64, "--kv-cache-dtype", "int4"), "--token-budget must be at least"),
+            (("--cache-dir", "/dev/null/x"), "serve: --cache-dir must be"),
             (("--served-model-name", "*"), "needs --model"),
             (("--port", taken.getsockname()[1]), "Cannot listen on 127.0.0.1"),
             (("--port", 70000), "Cannot listen on 127.0.0.1"),
         ):
             code, text = command("--port", 0, *flags)
             assert code == 1 and message in text
+
+
+def test_a_folder_that_cannot_be_written_keeps_it_from_starting(command, tmp_path, monkeypatch):
+    # Permissions would not stop root, as which CI may run.
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path)
+    code, text = command("--port", 0, "--cache-dir", tmp_path / "new" / "prefixes")
+    assert code == 1 and f"you may not write in {tmp_path}." in text
 
 
 @pytest.mark.parametrize(("level", "count"), [("WARNING", 1), ("ERROR", 0)])

@@ -73,20 +73,32 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check_engine_flags(arguments: argparse.Namespace) -> None:
-    """The engine would refuse these too, but after the model has loaded, and not by their flags."""
+    """The engine would refuse these too, but only after a model loads, which can be much later."""
     if arguments.draft_model and arguments.speculate:
         raise ValueError("Give either --draft-model or --speculate.")
     if arguments.cache_dir_bytes and arguments.cache_dir is None:
         raise ValueError("--cache-dir-bytes needs --cache-dir.")
-    if arguments.cache_dir == "":
-        raise ValueError("--cache-dir must be a folder, but is empty.")
-    if arguments.cache_dir:
-        folder = Path(os.path.expanduser(arguments.cache_dir))
-        if file := next(filter(os.path.isfile, (folder, *folder.parents)), None):
-            raise ValueError(f"--cache-dir must be a folder, but {file} is a file.")
+    if arguments.cache_dir is not None and (fault := _fault_of_folder(arguments.cache_dir)):
+        raise ValueError(f"--cache-dir must be a folder that can be written, but {fault}.")
+    if arguments.token_budget:
+        from ..lm._handle import manager_options  # mlx-lm is an extra
+
+        eviction = Eviction(arguments.token_budget)
+        manager_options(kv_cache_dtype=arguments.kv_cache_dtype, eviction=eviction)
     if arguments.num_draft_tokens and not (arguments.draft_model or arguments.speculate):
         message = "--num-draft-tokens has no effect without --speculate or a draft model."
         warnings.warn(message, stacklevel=1)
+
+
+def _fault_of_folder(name: str) -> str | None:
+    """A folder that is missing will be made, so its nearest parent decides."""
+    if not name:
+        return "is empty"
+    folder = Path(os.path.abspath(os.path.expanduser(name)))
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    if not nearest.is_dir():
+        return f"{nearest} is a file"
+    return None if os.access(nearest, os.W_OK | os.X_OK) else f"you may not write in {nearest}"
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:

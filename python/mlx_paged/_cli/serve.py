@@ -145,9 +145,9 @@ def run(arguments: argparse.Namespace) -> int:
     logging.basicConfig(level=arguments.log_level, format=_LOG_FORMAT)
     try:
         with reporting_warnings(arguments, _LOG_FORMAT):
-            settings = settings_of(arguments)
             # Before the slow imports, since a rank soon gives up waiting for its neighbour.
             group = mx.distributed.init()
+            settings = settings_of(arguments)
             return _import_serve()(settings, group if group.size() > 1 else None)
     except (ImportError, ValueError) as error:
         report("serve", error, arguments)

@@ -68,6 +68,19 @@ def install(
     )
 
 
+DEFAULTS: dict[str, Any] = install.__kwdefaults__ or {}
+
+
+def manager_options(**given: Any) -> dict[str, Any]:
+    """Completes `install`'s options. A made-up layer shows those that no model could take."""
+    options = {**DEFAULTS, **given, "trim_margin": TRIM_MARGIN}
+    try:
+        BlockManager([LayerSpec(1, 16, dtype=mx.float32)], **options)
+    except (TypeError, ValueError) as error:
+        raise argument_error("lm.install", detail_of(error), type(error)) from None
+    return options
+
+
 def install_with(model: Any, warning_prefix: str, **given: Any) -> "Handle":
     """Takes the options of `install`. The prefix tells apart the two models of an engine."""
     if not isinstance(model, Module) or not hasattr(model, "layers"):
@@ -78,16 +91,8 @@ def install_with(model: Any, warning_prefix: str, **given: Any) -> "Handle":
     if _hooks.handle_of(model):
         raise ValueError("[lm.install] The model is installed already. Call uninstall first.")
     _sharding.refuse_pipeline(model)
-    options: dict[str, Any] = {
-        **(install.__kwdefaults__ or {}),
-        **given,
-        "trim_margin": TRIM_MARGIN,
-    }
+    options = manager_options(**given)
     kv_cache_dtype, eviction = options["kv_cache_dtype"], options["eviction"]
-    try:  # on a made-up layer, so that bad options are refused whatever the model is
-        BlockManager([LayerSpec(1, 16, dtype=mx.float32)], **options)
-    except (TypeError, ValueError) as error:
-        raise argument_error("lm.install", detail_of(error), type(error)) from None
 
     blank, evicts = _hooks.stock.make_prompt_cache(model), eviction is not None
     _hooks.attach(model)

@@ -93,3 +93,8 @@ def test_chunked_attention_resumes_only_where_it_can(make_engine):
     checked(engine, model, first)
     assert checked(engine, model, first[:52] + first[:9]).cached_tokens == 52
     checked(engine, model, first[:45] + first[:9])
+
+
+def test_a_cache_dir_that_cannot_be_made_is_named(make_engine):
+    with pytest.raises(OSError, match=r"cache_dir must be a folder .* but is /dev/null/x"):
+        make_engine(make_model("llama"), cache_dir="/dev/null/x")

@@ -18,7 +18,7 @@ from ..._kv.eviction import Eviction
 from ..._kv.manager import BlockManager
 from ..._kv.prefixes import PrefixCache
 from .. import _sharding
-from .._handle import Handle
+from .._handle import DEFAULTS, Handle
 from . import startup
 from .draft_model import DraftModel
 from .intake import Intake
@@ -34,7 +34,6 @@ from .speculation import Drafter, Speculation
 
 Prompt: TypeAlias = str | Sequence[int] | mx.array
 
-_CACHE_DEFAULTS = {"kv_cache_dtype": "auto", "block_size": 16, "eviction": None, "max_bytes": None}
 _DRAFTS_OF_A_MODEL, _DRAFTS_OF_NGRAMS = 3, 8
 
 # MLX keeps freed buffers for reuse, up to nearly all memory. Those of a prompt's chunks have sizes
@@ -109,9 +108,13 @@ class Engine:
         warm_up = expect_flag(OPERATION, "warm_up", warm_up)
         _check_combination(model, tokenizer, draft_model, speculate, cache_dir, cache_dir_bytes)
 
-        given = kv_cache_dtype, block_size, eviction, max_bytes
-        pairs = zip(_CACHE_DEFAULTS.items(), given, strict=True)
-        caches = {name: value for (name, default), value in pairs if value != default}
+        given = {
+            "kv_cache_dtype": kv_cache_dtype,
+            "block_size": block_size,
+            "eviction": eviction,
+            "max_bytes": max_bytes,
+        }
+        caches = {name: value for name, value in given.items() if value != DEFAULTS[name]}
         with contextlib.ExitStack() as undo:
             self._models = [own := PagedModel("model", model, caches)]
             undo.callback(own.close)
