@@ -70,7 +70,7 @@ def test_a_write_does_not_overtake_a_read(backend, order):
         assert (outs[index] == index + 1).all()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(4), ids=["0", "1-two_streams", "2", "3-two_streams"])
 def test_program_order_under_any_evaluation_order(backend, seed):
     # Long reads on a GPU, so that a write that did not wait would land first.
     length = 16 if backend == "simulator" else 4096
