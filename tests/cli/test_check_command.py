@@ -11,7 +11,7 @@ from lm_support import uncompiled_fixture  # noqa: F401
 from support import parse_launches
 
 import mlx_paged as mp
-from mlx_paged._cli import check
+from mlx_paged._cli import check, check_generation
 from mlx_paged._ops import attention
 from mlx_paged._testing.families import FAMILIES
 from mlx_paged._toolchain import translate
@@ -63,10 +63,15 @@ def test_passes_and_launches_every_kernel(backend, monkeypatch, capfd):
     assert sum(function == "paged_attention" for _, function, _ in pipelines) <= MOST_OF_ATTENTION
 
 
+def generate_with(program, monkeypatch):
+    monkeypatch.setattr(check, "_GENERATION_COMMAND", [sys.executable, "-c", program])
+
+
 @pytest.fixture
 def few_families(monkeypatch):
     names = "merging states", "split counts"
     monkeypatch.setattr(check, "FAMILIES", {name: FAMILIES[name] for name in names})
+    generate_with("print('pass')", monkeypatch)
 
 
 def refuse(*arguments):
@@ -86,7 +91,7 @@ def test_reports_a_failure_and_goes_on(merge, reason, few_families, monkeypatch,
 
 
 @pytest.mark.parametrize("method", ["attend", "_decode"])
-def test_the_generation_notices_lost_tokens(method, few_families, monkeypatch, capsys):
+def test_the_generation_notices_lost_tokens(method, monkeypatch):
     def attend(*arguments, **options):
         return original(*arguments, **options | {"window": 20})
 
@@ -95,8 +100,28 @@ def test_the_generation_notices_lost_tokens(method, few_families, monkeypatch, c
 
     original = getattr(mp.KVPool, method)
     monkeypatch.setattr(mp.KVPool, method, attend if method == "attend" else decode)
+    with pytest.raises(AssertionError, match="Not equal"):
+        check_generation.generate()
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("os.kill(os.getpid(), 9)", "Its process ended with status -9"),
+    ],
+)
+def test_reports_a_failed_generation(fault, reason, few_families, monkeypatch, capsys):
+    program = (
+        "import os, runpy, mlx.core as mx\n"
+        f"mx.random.seed = lambda _: {fault}\n"
+        f"runpy.run_module('{check_generation.__name__}', run_name='__main__')"
+    )
+    generate_with(program, monkeypatch)
     assert run() == 1
-    assert re.search(r"the engine +FAIL\s+AssertionError:\s+Not equal", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(rf"\ngeneration by the engine +FAIL\s+{reason}", printed)
+    assert "2 passed, 1 failed" in printed
 
 
 def test_says_that_the_generation_needs_mlx_lm(few_families, monkeypatch, capsys):

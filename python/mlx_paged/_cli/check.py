@@ -1,21 +1,26 @@
-"""Runs every kernel family here against a float64 reference, and then a tiny model."""
+"""Runs every kernel family here against a float64 reference, and a tiny model."""
 
 import argparse
+import contextlib
 import os
 import platform
+import subprocess
+import sys
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from importlib.util import find_spec
+
+import mlx.core as mx
 
 from .._base import device, tuning
 from .._base.version import __version__
 from .._build import MLX_VERSION
 from .._testing.families import FAMILIES
-from .check_generation import generate
 
-_GENERATION = "generation by the engine"
+GENERATION = "generation by the engine"
+_GENERATION_COMMAND = [sys.executable, "-P", "-m", f"{__package__}.check_generation"]
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +43,34 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Device: FAIL\n{error}")
         return 1
 
-    passes = [_passes(name, family) for name, family in FAMILIES.items()]
-    if find_spec("mlx_lm"):
-        passes.append(_passes(_GENERATION, generate))
-    else:
-        print(f"{_GENERATION:28}skipped: it needs mlx-lm. pip install 'mlx-paged[lm]'")
-    print(f"\n{passes.count(True)} passed, {passes.count(False)} failed")
-    return 0 if all(passes) else 1
+    with _started_generation() if find_spec("mlx_lm") else contextlib.nullcontext() as generation:
+        results = [passes(name, family) for name, family in FAMILIES.items()]
+        if generation:
+            results.append(_generation_passes(generation))
+        else:
+            print(f"{GENERATION:28}skipped: it needs mlx-lm. pip install 'mlx-paged[lm]'")
+    print(f"\n{results.count(True)} passed, {results.count(False)} failed")
+    return 0 if all(results) else 1
+
+
+@contextlib.contextmanager
+def _started_generation() -> Iterator["subprocess.Popen[str]"]:
+    """In a process of its own, since it mostly waits for imports and for MLX's own compiler."""
+    command = [*_GENERATION_COMMAND, "--device", mx.default_device().type.name]
+    # In its own process group, so that a Ctrl-C is reported once.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _generation_passes(process: "subprocess.Popen[str]") -> bool:
+    printed, _ = process.communicate()
+    if process.returncode and "FAIL" not in printed:  # it did not live to give its result
+        printed = f"{GENERATION:28}FAIL\n    Its process ended with status {process.returncode}.\n"
+    print(printed, end="")
+    return process.returncode == 0
 
 
 def _describe_mlx_lm() -> str:
@@ -63,7 +89,8 @@ def _settings() -> list[str]:
     ]
 
 
-def _passes(name: str, check: Callable[[], None]) -> bool:
+def passes(name: str, check: Callable[[], None]) -> bool:
+    """Runs one item, and prints its line."""
     # The name goes out first, in case the GPU takes the process down.
     print(f"{name:28}", end="", flush=True)
     start = time.perf_counter()
