@@ -171,7 +171,8 @@ def test_standard_input(folder, command, encoding):
         (["--prompt", "w1", "--kv-cache-dtype", "int4"], 1, "generate: --kv-cache-dtype='int4'"),
         (["--prompt", "w1", "--beams", "2", "--kv-cache-bytes", "1KiB"], 1, "-bytes is 1,024,"),
         (["--prompt", "w1", "--cache-dir", ""], 1, "--cache-dir must be a folder"),
-        (["--prompt", "w1", "--cache-dir", f"{__file__}/x"], 1, "command.py is a file"),
+        (["--prompt", "w1", "--cache-dir", f"{__file__}/x"], 1, "command.py is not a folder"),
+        (["--prompt", "w1", "--cache-dir", "~no-such-user/x"], 1, "user/x leads nowhere"),
         (["--prompt", "w1", "--model", "./cache_dir"], 1, "./cache_dir: there is no such"),
         (["--prompt", "w1", "--beams", "2", "--seed", "1"], 1, "--seed cannot be used with"),
         (

@@ -201,6 +201,13 @@ def test_what_keeps_it_from_starting(command, saved, tmp_path):
             assert code == 1 and message in text
 
 
+@pytest.mark.parametrize("target", ["link", "/dev/null/x"])
+def test_a_link_to_no_folder_keeps_it_from_starting(target, command, tmp_path):
+    (tmp_path / "link").symlink_to(target)
+    code, text = command("--port", 0, "--cache-dir", tmp_path / "link")
+    assert code == 1 and "--cache-dir must be a folder" in text
+
+
 def test_a_folder_that_cannot_be_written_keeps_it_from_starting(command, tmp_path, monkeypatch):
     # Permissions would not stop root, as which CI may run.
     monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path)

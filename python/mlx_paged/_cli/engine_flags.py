@@ -93,11 +93,14 @@ def check_engine_flags(arguments: argparse.Namespace) -> None:
 def _fault_of_folder(name: str) -> str | None:
     """A folder that is missing will be made, so its nearest parent decides."""
     if not name:
-        return "is empty"
-    folder = Path(os.path.abspath(os.path.expanduser(name)))
-    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+        return "its name is empty"
+    try:
+        folder = Path(name).expanduser().resolve()
+    except RuntimeError as error:  # from an unknown user's home, or a loop of links
+        return f"{name} leads nowhere: {str(error).rstrip('.')}"
+    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
     if not nearest.is_dir():
-        return f"{nearest} is a file"
+        return f"{nearest} is not a folder"
     return None if os.access(nearest, os.W_OK | os.X_OK) else f"you may not write in {nearest}"
 
 
