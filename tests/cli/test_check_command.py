@@ -109,6 +109,7 @@ def test_the_generation_notices_lost_tokens(method, monkeypatch):
     [
         ("1 / 0", "ZeroDivisionError"),
         ("os.kill(os.getpid(), 9)", "Its process ended with status -9"),
+        ("os._exit(0)", "Its process ended with status 0"),
     ],
 )
 def test_reports_a_failed_generation(fault, reason, few_families, monkeypatch, capsys):

@@ -189,7 +189,7 @@ def test_import_applies_it_and_check_says_so(file, defaults, kernel_backend, mon
 
     tuning.load()
     monkeypatch.setattr(check, "FAMILIES", {})
-    monkeypatch.setattr(check, "generate", lambda: None)
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
     check.run(argparse.Namespace(device=None))
     printed = capsys.readouterr().out
     assert "simdgroups=8, tokens_per_split=1024, " in printed and f"(from {file})" in printed

@@ -9,7 +9,7 @@ from .extension import _ext
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["cpu", "gpu"], help="default: MLX's")
+    parser.add_argument("--device", choices=["cpu", "gpu"], help="default: a GPU, if MLX has one")
 
 
 def select(arguments: argparse.Namespace) -> None:

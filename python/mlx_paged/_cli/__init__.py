@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 
 from .._base.version import __version__
@@ -30,7 +31,21 @@ def main() -> None:
     if option := _not_text(arguments):
         flag, encoding = flag_of(option), sys.getfilesystemencoding().upper()
         parser.error(f"{flag} must be {encoding} text, but is in another encoding, such as Latin-1")
-    sys.exit(arguments.run(arguments))
+    sys.exit(_run(arguments))
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """A Ctrl-C or a closed pipe ends any command quietly, with the status that a shell gives."""
+    try:
+        status: int = arguments.run(arguments)
+        print(end="", flush=True)
+        return status
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`. Python would flush into the pipe again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 def _not_text(arguments: argparse.Namespace) -> str | None:

@@ -50,8 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
     except (RuntimeError, ValueError) as error:
         print(f"mlx-paged bench: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
     return int(any("error" in result for result in report["results"]))
 

@@ -57,8 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _started_generation() -> Iterator["subprocess.Popen[str]"]:
     """In a process of its own, since it mostly waits for imports and for MLX's own compiler."""
     command = [*_GENERATION_COMMAND, "--device", mx.default_device().type.name]
-    # In its own process group, so that a Ctrl-C is reported once.
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+    # All that it prints waits for its turn, so it is silent if the check is stopped.
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
         try:
             yield process
         finally:
@@ -66,11 +67,13 @@ def _started_generation() -> Iterator["subprocess.Popen[str]"]:
 
 
 def _generation_passes(process: "subprocess.Popen[str]") -> bool:
-    printed, _ = process.communicate()
-    if process.returncode and "FAIL" not in printed:  # it did not live to give its result
+    printed, log = process.communicate()
+    print(log, end="", file=sys.stderr)
+    has_passed = process.returncode == 0 and "pass" in printed
+    if not has_passed and "FAIL" not in printed:  # it did not live to give its result
         printed = f"{GENERATION:28}FAIL\n    Its process ended with status {process.returncode}.\n"
     print(printed, end="")
-    return process.returncode == 0
+    return has_passed
 
 
 def _describe_mlx_lm() -> str:

@@ -4,7 +4,6 @@ import argparse
 import codecs
 import contextlib
 import math
-import os
 import signal
 import sys
 import time
@@ -60,12 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with reporting_warnings(arguments, "mlx-paged generate: warning: %(message)s"):
             _generate(arguments)
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as under `| head`. Python would flush into the pipe again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except BrokenPipeError:  # an OSError, but no fault
+        raise
     except (ImportError, OSError, OutOfBlocksError, ValueError) as error:
         report("generate", error, arguments)
         return 1

@@ -152,8 +152,6 @@ def run(arguments: argparse.Namespace) -> int:
     except (ImportError, ValueError) as error:
         report("serve", error, arguments)
         return 1
-    except KeyboardInterrupt:
-        return 130
 
 
 def _import_serve() -> Callable[[Settings, mx.distributed.Group | None], int]:

@@ -106,11 +106,11 @@ def run(arguments: argparse.Namespace) -> int:
             _tune_and_store()
         else:
             print("There is nothing to tune on a CPU.")
+    except BrokenPipeError:  # an OSError, but no fault
+        raise
     except (OSError, RuntimeError, ValueError) as error:
         print(f"mlx-paged tune: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     finally:
         _tuning.load()
     return 0
