@@ -63,15 +63,19 @@ def test_passes_and_launches_every_kernel(backend, monkeypatch, capfd):
     assert sum(function == "paged_attention" for _, function, _ in pipelines) <= MOST_OF_ATTENTION
 
 
-def generate_with(program, monkeypatch):
-    monkeypatch.setattr(check, "_GENERATION_COMMAND", [sys.executable, "-c", program])
+def choose_families(monkeypatch, *names):
+    monkeypatch.setattr(check, "FAMILIES", {name: FAMILIES[name] for name in names})
+
+
+def start_workers_with(code, monkeypatch):
+    program = f"import os\nfrom mlx_paged._cli import check_worker as w\n{code}\nw.main()"
+    monkeypatch.setattr(check, "_WORKER_COMMAND", [sys.executable, "-c", program])
 
 
 @pytest.fixture
 def few_families(monkeypatch):
-    names = "merging states", "split counts"
-    monkeypatch.setattr(check, "FAMILIES", {name: FAMILIES[name] for name in names})
-    generate_with("print('pass')", monkeypatch)
+    choose_families(monkeypatch, "merging states", "split counts")
+    start_workers_with("w.generate = lambda: None", monkeypatch)
 
 
 def refuse(*arguments):
@@ -107,22 +111,21 @@ def test_the_generation_notices_lost_tokens(method, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("1 / 0", "ZeroDivisionError"),
-        ("os.kill(os.getpid(), 9)", "Its process ended with status -9"),
-        ("os._exit(0)", "Its process ended with status 0"),
+        (r"""exec('assert 0, "one\\n\\ntwo"')""", "AssertionError: one\n\n    two"),
+        ("os.kill(os.getpid(), 9)", "Its process ended with status -9."),
+        ("os._exit(0)", "Its process ended with status 0."),
     ],
 )
-def test_reports_a_failed_generation(fault, reason, few_families, monkeypatch, capsys):
-    program = (
-        "import os, runpy, mlx.core as mx\n"
-        f"mx.random.seed = lambda _: {fault}\n"
-        f"runpy.run_module('{check_generation.__name__}', run_name='__main__')"
-    )
-    generate_with(program, monkeypatch)
+def test_reports_a_failure_in_a_worker_and_goes_on(fault, reason, monkeypatch, capsys):
+    choose_families(monkeypatch, "merging states", "shared prefixes", "split counts")
+    code = f"w.FAMILIES['shared prefixes'] = w.generate = lambda: {fault}"
+    start_workers_with(code, monkeypatch)
     assert run() == 1
-    printed = capsys.readouterr().out
-    assert re.search(rf"\ngeneration by the engine +FAIL\s+{reason}", printed)
-    assert "2 passed, 1 failed" in printed
+    lines = (
+        rf"\nshared prefixes +FAIL\s+{reason}\nsplit counts +pass.*"
+        rf"\ngeneration by the engine +FAIL\s+{reason}\n\n2 passed, 2 failed\n$"
+    )
+    assert re.search(lines, capsys.readouterr().out)
 
 
 def test_says_that_the_generation_needs_mlx_lm(few_families, monkeypatch, capsys):

@@ -34,7 +34,7 @@ def test_a_closed_pipe(command):
 def test_a_signal_to_the_check(send, number, status):
     pipe = subprocess.PIPE
     with subprocess.Popen([*COMMAND, "check"], stdout=pipe, stderr=pipe, process_group=0) as check:
-        next(line for line in check.stdout if b"  pass " in line)  # the generation has begun
+        next(line for line in check.stdout if b"  pass " in line)  # the workers have begun
         send(check.pid, number)
         _, log = check.communicate()  # it would wait for any process that shares these pipes
     assert (check.returncode, log.strip()) == (status, b"")

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import platform
+import re
 import subprocess
 import sys
 import textwrap
@@ -20,7 +21,7 @@ from .._build import MLX_VERSION
 from .._testing.families import FAMILIES
 
 GENERATION = "generation by the engine"
-_GENERATION_COMMAND = [sys.executable, "-P", "-m", f"{__package__}.check_generation"]
+_WORKER_COMMAND = [sys.executable, "-P", "-m", f"{__package__}.check_worker"]
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -43,37 +44,50 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Device: FAIL\n{error}")
         return 1
 
-    with _started_generation() if find_spec("mlx_lm") else contextlib.nullcontext() as generation:
-        results = [passes(name, family) for name, family in FAMILIES.items()]
-        if generation:
-            results.append(_generation_passes(generation))
-        else:
-            print(f"{GENERATION:28}skipped: it needs mlx-lm. pip install 'mlx-paged[lm]'")
+    # A first run mostly waits for compilers, which use one core, so workers take some items.
+    names, half = list(FAMILIES), len(FAMILIES) // 2
+    shares = [names[half:], [GENERATION] if find_spec("mlx_lm") else []]
+    with contextlib.ExitStack() as stack:
+        workers = [(stack.enter_context(_worker(share)), share) for share in shares if share]
+        results = [passes(name, FAMILIES[name]) for name in names[:half]]
+        for worker, share in workers:
+            results += _results_of(worker, share)
+    if not find_spec("mlx_lm"):
+        print(f"{GENERATION:28}skipped: it needs mlx-lm. pip install 'mlx-paged[lm]'")
     print(f"\n{results.count(True)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
 
 
 @contextlib.contextmanager
-def _started_generation() -> Iterator["subprocess.Popen[str]"]:
-    """In a process of its own, since it mostly waits for imports and for MLX's own compiler."""
-    command = [*_GENERATION_COMMAND, "--device", mx.default_device().type.name]
+def _worker(names: list[str]) -> Iterator["subprocess.Popen[str]"]:
+    command = [*_WORKER_COMMAND, "--device", mx.default_device().type.name, *names]
     # All that it prints waits for its turn, so it is silent if the check is stopped.
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as worker:
         try:
-            yield process
+            yield worker
         finally:
-            process.kill()
+            worker.kill()
 
 
-def _generation_passes(process: "subprocess.Popen[str]") -> bool:
-    printed, log = process.communicate()
+def _results_of(worker: "subprocess.Popen[str]", names: list[str]) -> list[bool]:
+    """Prints the worker's lines. If it died, the items after the fatal one go to a new worker."""
+    printed, log = worker.communicate()
     print(log, end="", file=sys.stderr)
-    has_passed = process.returncode == 0 and "pass" in printed
-    if not has_passed and "FAIL" not in printed:  # it did not live to give its result
-        printed = f"{GENERATION:28}FAIL\n    Its process ended with status {process.returncode}.\n"
-    print(printed, end="")
-    return has_passed
+    results = []
+    for name in names:
+        # An item's line, and the indented or empty ones that explain a failure.
+        found = re.search(re.escape(f"{name:28}") + r"(pass|FAIL).*\n( .*\n|\n)*", printed)
+        if not found:
+            print(f"{name:28}FAIL\n    Its process ended with status {worker.returncode}.")
+            results.append(False)
+            break
+        print(found[0], end="")
+        results.append(found[1] == "pass")
+    if rest := names[len(results) :]:
+        with _worker(rest) as successor:
+            results += _results_of(successor, rest)
+    return results
 
 
 def _describe_mlx_lm() -> str:

@@ -1,15 +1,11 @@
-"""The last item of `mlx-paged check`, as a program: the engine runs a tiny random model."""
+"""The last item of `mlx-paged check`: the engine runs a tiny random model."""
 
-import argparse
-import sys
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from .._base import device
 from .._base.host import on_host
-from .check import GENERATION, passes
 
 # The prompts take the staged kernel, and the replies run on into another block.
 _PROMPTS, _PROMPT_TOKENS, _REPLY_TOKENS = 2, 28, 8
@@ -55,10 +51,3 @@ def generate() -> None:
         # A near tie may go either way, so the drawn token need only be as likely as the best.
         for wanted in (expected[range(_REPLY_TOKENS), reply.tokens], expected.max(axis=-1)):
             np.testing.assert_allclose(reply.logprobs, wanted, rtol=0, atol=_TOLERANCE)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    device.add_option(parser)
-    device.select(parser.parse_args())
-    sys.exit(0 if passes(GENERATION, generate) else 1)
