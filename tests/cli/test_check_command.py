@@ -128,6 +128,21 @@ def test_reports_a_failure_in_a_worker_and_goes_on(fault, reason, monkeypatch, c
     assert re.search(lines, capsys.readouterr().out)
 
 
+def test_reports_a_worker_that_crashes_on_its_way_out(few_families, monkeypatch, capsys):
+    code = "import atexit; atexit.register(os._exit, 3); w.generate = lambda: os.write(2, b'\\xe9')"
+    start_workers_with(code, monkeypatch)
+    assert run() == 1
+    printed = capsys.readouterr().out
+    assert printed.count("ended with status 3.") == 2 and "1 passed, 2 failed" in printed
+
+
+def test_workers_import_what_the_check_would(few_families, monkeypatch, tmp_path):
+    (tmp_path / "only_here.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    start_workers_with("import only_here; w.generate = lambda: None", monkeypatch)
+    assert run() == 0
+
+
 def test_says_that_the_generation_needs_mlx_lm(few_families, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mlx_lm", None)
     assert run() == 0

@@ -17,14 +17,16 @@ COMMAND = [
 ]
 
 
-@pytest.mark.parametrize("command", ["check", "tune"])
-def test_a_closed_pipe(command):
+@pytest.mark.parametrize("command", ["check", "tune", "bench"])
+def test_a_closed_pipe(command, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     read, write = os.pipe()
     os.close(read)
     with open(write, "wb") as closed:
         arguments = [*COMMAND, command, "--device", "cpu"]
-        done = subprocess.run(arguments, stdout=closed, stderr=subprocess.PIPE, check=False)
-    assert (done.returncode, done.stderr) == (141, b"")
+        log = closed if command == "bench" else subprocess.PIPE  # its progress goes there
+        done = subprocess.run(arguments, stdout=closed, stderr=log, check=False)
+    assert done.returncode == 141 and not done.stderr
 
 
 @pytest.mark.parametrize(

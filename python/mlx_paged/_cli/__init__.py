@@ -41,10 +41,12 @@ def _run(arguments: argparse.Namespace) -> int:
         print(end="", flush=True)
         return status
     except KeyboardInterrupt:
-        print(file=sys.stderr)
+        if sys.stderr.isatty():  # a pipe's reader got the Ctrl-C too, and may be gone
+            print(file=sys.stderr)
         return 130
     except BrokenPipeError:  # as under `| head`. Python would flush into the pipe again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return 141
 
 

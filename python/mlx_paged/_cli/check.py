@@ -61,9 +61,11 @@ def run(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _worker(names: list[str]) -> Iterator["subprocess.Popen[str]"]:
     command = [*_WORKER_COMMAND, "--device", mx.default_device().type.name, *names]
+    # It must import the same copies of the packages as this process did.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     # All that it prints waits for its turn, so it is silent if the check is stopped.
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as worker:
+    with subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, errors="replace") as worker:
         try:
             yield worker
         finally:
@@ -74,16 +76,18 @@ def _results_of(worker: "subprocess.Popen[str]", names: list[str]) -> list[bool]
     """Prints the worker's lines. If it died, the items after the fatal one go to a new worker."""
     printed, log = worker.communicate()
     print(log, end="", file=sys.stderr)
+    ending = f"FAIL\n    Its process ended with status {worker.returncode}.\n"
     results = []
     for name in names:
         # An item's line, and the indented or empty ones that explain a failure.
-        found = re.search(re.escape(f"{name:28}") + r"(pass|FAIL).*\n( .*\n|\n)*", printed)
+        found = re.search(re.escape(f"{name:28}") + r"((?:pass|FAIL).*\n( .*\n|\n)*)", printed)
+        # A crash on the way out counts against the last item.
+        has_crashed = name == names[-1] and worker.returncode != 0
+        verdict = found[1] if found and not has_crashed else ending
+        print(f"{name:28}{verdict}", end="", flush=True)
+        results.append(verdict.startswith("pass"))
         if not found:
-            print(f"{name:28}FAIL\n    Its process ended with status {worker.returncode}.")
-            results.append(False)
             break
-        print(found[0], end="")
-        results.append(found[1] == "pass")
     if rest := names[len(results) :]:
         with _worker(rest) as successor:
             results += _results_of(successor, rest)
@@ -114,7 +118,7 @@ def passes(name: str, check: Callable[[], None]) -> bool:
     try:
         check()
     except Exception as error:  # whatever it is, a bug report wants it and the other families
-        print(f"FAIL\n{textwrap.indent(f'{type(error).__name__}: {error}', '    ')}")
+        print(f"FAIL\n{textwrap.indent(f'{type(error).__name__}: {error}', '    ')}", flush=True)
         return False
-    print(f"pass  {time.perf_counter() - start:4.1f} s")
+    print(f"pass  {time.perf_counter() - start:4.1f} s", flush=True)
     return True
