@@ -38,7 +38,7 @@ def _run(arguments: argparse.Namespace) -> int:
     """A Ctrl-C or a closed pipe ends any command quietly, with the status that a shell gives."""
     try:
         status: int = arguments.run(arguments)
-        print(end="", flush=True)
+        print(end="", flush=True)  # a closed pipe must show here, and not at exit
         return status
     except KeyboardInterrupt:
         if sys.stderr.isatty():  # a pipe's reader got the Ctrl-C too, and may be gone

@@ -46,14 +46,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     # A first run mostly waits for compilers, which use one core, so workers take some items.
     names, half = list(FAMILIES), len(FAMILIES) // 2
-    shares = [names[half:], [GENERATION] if find_spec("mlx_lm") else []]
+    has_mlx_lm = find_spec("mlx_lm") is not None
+    shares = [names[half:], [GENERATION] if has_mlx_lm else []]
     with contextlib.ExitStack() as stack:
         workers = [(stack.enter_context(_worker(share)), share) for share in shares if share]
         results = [passes(name, FAMILIES[name]) for name in names[:half]]
         for worker, share in workers:
             results += _results_of(worker, share)
-    if not find_spec("mlx_lm"):
-        print(f"{GENERATION:28}skipped: it needs mlx-lm. pip install 'mlx-paged[lm]'")
+    if not has_mlx_lm:
+        print(f"{_label(GENERATION)}skipped: it needs mlx-lm. pip install 'mlx-paged[lm]'")
     print(f"\n{results.count(True)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
 
@@ -80,11 +81,11 @@ def _results_of(worker: "subprocess.Popen[str]", names: list[str]) -> list[bool]
     results = []
     for name in names:
         # An item's line, and the indented or empty ones that explain a failure.
-        found = re.search(re.escape(f"{name:28}") + r"((?:pass|FAIL).*\n( .*\n|\n)*)", printed)
+        found = re.search(re.escape(_label(name)) + r"((?:pass|FAIL).*\n( .*\n|\n)*)", printed)
         # A crash on the way out counts against the last item.
         has_crashed = name == names[-1] and worker.returncode != 0
         verdict = found[1] if found and not has_crashed else ending
-        print(f"{name:28}{verdict}", end="", flush=True)
+        print(_label(name) + verdict, end="", flush=True)
         results.append(verdict.startswith("pass"))
         if not found:
             break
@@ -110,10 +111,15 @@ def _settings() -> list[str]:
     ]
 
 
+def _label(name: str) -> str:
+    """The start of an item's line, by which it is also found in what a worker printed."""
+    return f"{name:28}"
+
+
 def passes(name: str, check: Callable[[], None]) -> bool:
     """Runs one item, and prints its line."""
     # The name goes out first, in case the GPU takes the process down.
-    print(f"{name:28}", end="", flush=True)
+    print(_label(name), end="", flush=True)
     start = time.perf_counter()
     try:
         check()
