@@ -129,11 +129,12 @@ def test_reports_a_failure_in_a_worker_and_goes_on(fault, reason, monkeypatch, c
 
 
 def test_reports_a_worker_that_crashes_on_its_way_out(few_families, monkeypatch, capsys):
-    code = "import atexit; atexit.register(os._exit, 3); w.generate = lambda: os.write(2, b'\\xe9')"
-    start_workers_with(code, monkeypatch)
+    code = "w.generate = lambda: os.write(2, b'\\xe9') / 0"
+    start_workers_with(f"import atexit; atexit.register(os._exit, 3); {code}", monkeypatch)
     assert run() == 1
     printed = capsys.readouterr().out
     assert printed.count("ended with status 3.") == 2 and "1 passed, 2 failed" in printed
+    assert re.search(r"engine +FAIL\s+ZeroDivisionError.*\s+Its process ended", printed)
 
 
 def test_workers_import_what_the_check_would(few_families, monkeypatch, tmp_path):

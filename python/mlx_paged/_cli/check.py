@@ -77,14 +77,15 @@ def _results_of(worker: "subprocess.Popen[str]", names: list[str]) -> list[bool]
     """Prints the worker's lines. If it died, the items after the fatal one go to a new worker."""
     printed, log = worker.communicate()
     print(log, end="", file=sys.stderr)
-    ending = f"FAIL\n    Its process ended with status {worker.returncode}.\n"
+    ending = f"    Its process ended with status {worker.returncode}.\n"
     results = []
     for name in names:
         # An item's line, and the indented or empty ones that explain a failure.
         found = re.search(re.escape(_label(name)) + r"((?:pass|FAIL).*\n( .*\n|\n)*)", printed)
+        verdict = found[1] if found else ""
         # A crash on the way out counts against the last item.
-        has_crashed = name == names[-1] and worker.returncode != 0
-        verdict = found[1] if found and not has_crashed else ending
+        if not found or (name == names[-1] and worker.returncode != 0):
+            verdict = (verdict if verdict.startswith("FAIL") else "FAIL\n") + ending
         print(_label(name) + verdict, end="", flush=True)
         results.append(verdict.startswith("pass"))
         if not found:
