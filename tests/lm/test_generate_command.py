@@ -217,6 +217,12 @@ def test_warnings_of_what_has_no_effect(command, tmp_path):
     assert re.search(r"cache [1-9][\d.]+ KB at most", err)
 
 
+def test_warns_that_eviction_keeps_sequences_off_the_disk(command, tmp_path):
+    flags = "--cache-dir", str(tmp_path), "--token-budget", "64"
+    code, _, err = command("--prompt", PROMPTS[0], *flags)
+    assert code == 0 and "warning: --cache-dir keeps nothing of a sequence that outgrows" in err
+
+
 def test_a_warning_says_which_model_it_means(command, tmp_path):
     folder = save_model(tmp_path, make_model("plamo"), None)
     err = command("--prompt", "w1", "--draft-model", folder)[2]

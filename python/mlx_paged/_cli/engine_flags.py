@@ -3,15 +3,14 @@
 import argparse
 import contextlib
 import math
-import os
 import re
 import warnings
 from collections.abc import Callable
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, get_args
 
 from .._base.options import PoolDtype
+from .._kv.disk.folder import Folder
 from .._kv.eviction import Eviction
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -85,23 +84,22 @@ def check_engine_flags(arguments: argparse.Namespace) -> None:
 
         eviction = Eviction(arguments.token_budget)
         manager_options(kv_cache_dtype=arguments.kv_cache_dtype, eviction=eviction)
+        if arguments.cache_dir:
+            message = "--cache-dir keeps nothing of a sequence that outgrows --token-budget."
+            warnings.warn(message, stacklevel=1)
     if arguments.num_draft_tokens and not (arguments.draft_model or arguments.speculate):
         message = "--num-draft-tokens has no effect without --speculate or a draft model."
         warnings.warn(message, stacklevel=1)
 
 
 def _fault_of_folder(name: str) -> str | None:
-    """A folder that is missing will be made, so its nearest parent decides."""
     if not name:
         return "its name is empty"
     try:
-        folder = Path(name).expanduser().resolve()
-    except RuntimeError as error:  # from an unknown user's home, or a loop of links
-        return f"{name} leads nowhere: {str(error).rstrip('.')}"
-    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
-    if not nearest.is_dir():
-        return f"{nearest} is not a folder"
-    return None if os.access(nearest, os.W_OK | os.X_OK) else f"you may not write in {nearest}"
+        Folder(name).check_writable()
+    except OSError as error:
+        return str(error)
+    return None
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:

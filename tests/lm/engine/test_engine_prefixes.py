@@ -95,6 +95,9 @@ def test_chunked_attention_resumes_only_where_it_can(make_engine):
     checked(engine, model, first[:45] + first[:9])
 
 
-def test_a_cache_dir_that_cannot_be_made_is_named(make_engine):
-    with pytest.raises(OSError, match=r"cache_dir must be a folder .* but is /dev/null/x"):
-        make_engine(make_model("llama"), cache_dir="/dev/null/x")
+@pytest.mark.parametrize("name", ["/dev/null/x", "~no-such-user/x", "loop/x"])
+def test_a_cache_dir_that_cannot_be_made_is_named(name, make_engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match=f"cache_dir must be a folder .* but is {name}"):
+        make_engine(make_model("llama"), cache_dir=name)

@@ -21,6 +21,13 @@ def open_private(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
+def _resolve(directory: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(directory).expanduser().resolve()
+    except RuntimeError as error:  # from an unknown user's home, or a loop of links
+        raise FileNotFoundError(f"{directory} leads nowhere: {str(error).rstrip('.')}") from None
+
+
 class Folder:
     """Lies inside the user's directory, and is named after the format.
 
@@ -28,9 +35,17 @@ class Folder:
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self.path = Path(directory).expanduser().resolve() / FORMAT
+        self.path = _resolve(directory) / FORMAT
         self.lock = self.path / "lock"
         self.usage = self.path / "usage"
+
+    def check_writable(self) -> None:
+        """Makes nothing. If the user's directory is missing, its nearest parent decides."""
+        nearest = next(filter(os.path.lexists, self.path.parents))
+        if not nearest.is_dir():
+            raise NotADirectoryError(f"{nearest} is not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise PermissionError(f"you may not write in {nearest}")
 
     def make(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
