@@ -30,7 +30,7 @@ def get(port: int, route: str) -> tuple[int, str]:
 def is_healthy(port: int) -> bool:
     try:
         return get(port, "/health")[0] == 200
-    except ConnectionError:
+    except (ConnectionError, TimeoutError):  # ours accepts at once, and answers when it is ready
         return False
 
 

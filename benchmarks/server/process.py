@@ -13,6 +13,7 @@ from . import client
 
 COMMANDS = {"serve": ["mlx_paged", "serve"], "stock": ["mlx_lm", "server"]}
 NAMES = {"engine": "lm.Engine", "serve": "mlx-paged serve", "stock": "mlx_lm.server"}
+START_SECONDS = 600  # a first start compiles every kernel
 STOP_SECONDS = 30
 
 
@@ -32,7 +33,7 @@ class Server:
             self._process = subprocess.Popen([*self._command, *address], stdout=log, stderr=log)
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + client.TIMEOUT
+        deadline = time.monotonic() + START_SECONDS
         while not client.is_healthy(self.port):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"The server did not start: {' '.join(self._command)}")
