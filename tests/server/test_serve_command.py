@@ -88,6 +88,15 @@ def end_of(process):
     return process.returncode
 
 
+def test_says_what_it_waits_for(serve, saved, caplog, monkeypatch):
+    logged = []
+    monkeypatch.setattr("mlx_paged._base.device.runs_kernels", lambda: True)
+    monkeypatch.setattr("mlx_paged.lm.Engine._warm_up", lambda *_: logged.append(caplog.text))
+    with caplog.at_level("INFO"):
+        serve()
+    assert f"Loading {saved()}, and compiling its kernels" in logged[0]
+
+
 def test_sigterm_ends_a_stream_with_an_error_and_flushes_the_disk_cache(
     start, serve, tmp_path, cleanup
 ):

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_lm import processors, utils
 
 from ... import lm
+from ..._base import device
 from ...lm._loading import apply_adapter, loading
 from ..errors import RequestError, log
 from ..query import Json
@@ -61,6 +62,8 @@ class LoadedModel:
         self.context_length: int | None = text_config.get("max_position_embeddings")
 
     def start(self) -> None:
+        wait = ", and compiling its kernels. The first time, that can take minutes."
+        log.info("Loading %s%s", self.source.model, wait if device.runs_kernels() else "")
         options = dict(self._settings.engine_options)
         with loading("model", self.source.model):
             mx.eval(self._model.parameters())
