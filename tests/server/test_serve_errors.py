@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import logging
+from time import sleep
 
 import anthropic
 import mlx.core as mx
@@ -106,10 +107,12 @@ def test_a_fault_reaches_its_client_in_its_own_protocol_and_no_other(serve, alon
     assert client.metric("responses_total", status="500") == 4
 
 
-def test_an_engine_that_fails_is_replaced(serve, alone, caplog):
+def test_an_engine_that_fails_is_replaced(serve, alone, monkeypatch):
     client = serve()
     client.engine.step = lambda: mx.zeros(-1)
-    with caplog.at_level(logging.CRITICAL), pytest.raises(openai.InternalServerError):
+    # A slow log gives the client time to retry before the server is done with the failure.
+    monkeypatch.setattr(logging.getLogger("mlx_paged.serve"), "exception", lambda _: sleep(0.2))
+    with pytest.raises(openai.InternalServerError):
         client.complete("w5")
     assert text_of(client.complete("w5", **ENDLESS)).split() == alone("w5", 6)
 

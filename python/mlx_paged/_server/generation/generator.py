@@ -126,12 +126,14 @@ class Generator:
             if self.model:
                 self._step(self.model.engine)
         except Exception as error:
+            if not self._leader:
+                log.exception("The engine has failed. The next request loads the model again.")
+                # Before its clients are told, or one that retries at once would get it again.
+                with contextlib.suppress(Exception):
+                    self._unload()
             self._fail(list(self._requests), generation_failed(error))
             if self._leader:
                 raise  # the ranks are no longer in step
-            log.exception("The engine has failed. The next request loads the model again.")
-            with contextlib.suppress(Exception):
-                self._unload()
         return True
 
     def _run_commands(self) -> None:
@@ -190,7 +192,7 @@ class Generator:
     def _forget(self, request: lm.Request) -> None:
         self._requests.discard(request)
         self._unanswered.discard(request)
-        if not self._requests:
+        if self.model and not self._requests:
             self._rest_time = time.monotonic() + _REST_AFTER_SECONDS
 
     def _fail(self, requests: list[lm.Request], error: RequestError) -> None:
