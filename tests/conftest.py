@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import os
 
 # MLX's own float32 products round to TF32 on some GPUs, and tests compare with them.
@@ -9,7 +10,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["MLX_PAGED_TUNING"] = os.devnull
 # MLX wakes its CPU thread for each operation. If that thread may interrupt the caller, the two
 # switch millions of times on busy cores, and tests of models take half as long again.
-if hasattr(os, "SCHED_BATCH"):
+with contextlib.suppress(AttributeError, OSError):  # macOS and some sandboxes lack the policy
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import mlx.core as mx
