@@ -58,18 +58,9 @@ def command(monkeypatch, capsys, cleanup):
 
 @pytest.fixture
 def start(saved, cleanup):
-    def start(*flags):
-        arguments = [
-            sys.executable,
-            "-c",
-            PROGRAM,
-            "serve",
-            "--model",
-            saved(),
-            "--port",
-            0,
-            *flags,
-        ]
+    def start(*flags, first=""):
+        command = [sys.executable, "-c", f"{first}\n{PROGRAM}", "serve"]
+        arguments = [*command, "--model", saved(), "--port", 0, *flags]
         process = subprocess.Popen(list(map(str, arguments)), stderr=subprocess.PIPE, text=True)
         cleanup.enter_context(process)
         cleanup.callback(process.kill)
@@ -95,6 +86,15 @@ def test_says_what_it_waits_for(serve, saved, caplog, monkeypatch):
     with caplog.at_level("INFO"):
         serve()
     assert f"Loading {saved()}, and compiling its kernels" in logged[0]
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_does_not_wait_for_the_start(start, number, code):
+    endless = "lambda *_: print('Compiling', file=sys.stderr) or threading.Event().wait()"
+    process = start(first=f"import mlx_paged.lm; mlx_paged.lm.Engine._warm_up = {endless}")
+    assert any("Compiling" in line for line in process.stderr)
+    process.send_signal(number)
+    assert end_of(process) == code
 
 
 def test_sigterm_ends_a_stream_with_an_error_and_flushes_the_disk_cache(

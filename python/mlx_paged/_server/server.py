@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import threading
+from collections.abc import Iterator
 from typing import Self
 
 import h11
@@ -53,7 +54,9 @@ def serve(settings: Settings, group: mx.distributed.Group | None) -> int:
         # uvicorn raises the signal again after it has shut down. By default that would end the
         # process before the disk cache is flushed.
         signal.signal(signal.SIGTERM, _exit)
-        server = Server(settings, group)
+        # Other ranks must be told of the end, so a sharded server finishes its start.
+        with contextlib.nullcontext() if group else _exiting_at_once():
+            server = Server(settings, group)
     except RequestError as error:
         raise ValueError(str(error)) from None
     code = _run(server)
@@ -179,6 +182,18 @@ def _run(server: Server) -> int:
 
 def _exit(*_: object) -> None:
     raise SystemExit(0)
+
+
+@contextlib.contextmanager
+def _exiting_at_once() -> Iterator[None]:
+    """While the server starts it has nothing to flush, and an orderly end could take minutes."""
+    codes = {signal.SIGINT.value: 130, signal.SIGTERM.value: 0}
+    earlier = {number: signal.signal(number, lambda n, _: os._exit(codes[n])) for number in codes}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def _follow(settings: Settings, group: mx.distributed.Group) -> None:
