@@ -268,6 +268,7 @@ def test_bad_calls_change_nothing():
         (lambda: mp.PrefixCache(None), TypeError, "must be a BlockManager"),
         (lambda: mp.PrefixCache(manager, namespace=1), TypeError, "must be a str"),
         (lambda: mp.PrefixCache(manager, directory=""), ValueError, "must be a path"),
+        (lambda: mp.PrefixCache(manager, directory=__file__), OSError, "py is not a folder"),
         (lambda: mp.PrefixCache(manager, max_prefixes=-1), ValueError, "max_prefixes"),
         (lambda: mp.PrefixCache(manager, max_disk_bytes="1GB"), ValueError, "max_disk_bytes"),
     ]:

@@ -170,7 +170,7 @@ def test_standard_input(folder, command, encoding):
         ),
         (["--prompt", "w1", "--kv-cache-dtype", "int4"], 1, "generate: --kv-cache-dtype='int4'"),
         (["--prompt", "w1", "--beams", "2", "--kv-cache-bytes", "1KiB"], 1, "-bytes is 1,024,"),
-        (["--prompt", "w1", "--cache-dir", ""], 1, "--cache-dir must be a folder"),
+        (["--prompt", "w1", "--cache-dir", ""], 1, "generate: --cache-dir must be a path"),
         (["--prompt", "w1", "--cache-dir", f"{__file__}/x"], 1, "command.py is not a folder"),
         (["--prompt", "w1", "--cache-dir", "~no-such-user/x"], 1, "user/x leads nowhere"),
         (["--prompt", "w1", "--model", "./cache_dir"], 1, "./cache_dir: there is no such"),
@@ -217,10 +217,14 @@ def test_warnings_of_what_has_no_effect(command, tmp_path):
     assert re.search(r"cache [1-9][\d.]+ KB at most", err)
 
 
-def test_warns_that_eviction_keeps_sequences_off_the_disk(command, tmp_path):
-    flags = "--cache-dir", str(tmp_path), "--token-budget", "64"
-    code, _, err = command("--prompt", PROMPTS[0], *flags)
-    assert code == 0 and "warning: --cache-dir keeps nothing of a sequence that outgrows" in err
+@pytest.mark.parametrize(("chunk", "is_kept"), [("2048", True), ("32", False)])
+def test_only_a_prefix_that_is_whole_is_kept_on_disk(command, tmp_path, chunk, is_kept):
+    """A prompt that is read in one chunk is evicted from only afterwards."""
+    flags = "--cache-dir", str(tmp_path), "--token-budget", "64", "--prefill-step-size", chunk
+    for _ in range(2):
+        code, _, err = command("--prompt", "w5 w6 w7 " * 50, *flags)
+    assert code == 0 and "warning: --cache-dir keeps only prefixes from which --token-budget" in err
+    assert (" cached" in err) == is_kept
 
 
 def test_a_warning_says_which_model_it_means(command, tmp_path):

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any, get_args
 
 from .._base.options import PoolDtype
-from .._kv.disk.folder import Folder
+from .._kv.disk.folder import expect_writable
 from .._kv.eviction import Eviction
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -77,29 +77,22 @@ def check_engine_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("Give either --draft-model or --speculate.")
     if arguments.cache_dir_bytes and arguments.cache_dir is None:
         raise ValueError("--cache-dir-bytes needs --cache-dir.")
-    if arguments.cache_dir is not None and (fault := _fault_of_folder(arguments.cache_dir)):
-        raise ValueError(f"--cache-dir must be a folder that can be written, but {fault}.")
+    if arguments.cache_dir is not None:
+        try:
+            expect_writable("lm.Engine", "cache_dir", arguments.cache_dir)
+        except OSError as error:
+            raise ValueError(error) from None
     if arguments.token_budget:
         from ..lm._handle import manager_options  # mlx-lm is an extra
 
         eviction = Eviction(arguments.token_budget)
         manager_options(kv_cache_dtype=arguments.kv_cache_dtype, eviction=eviction)
         if arguments.cache_dir:
-            message = "--cache-dir keeps nothing of a sequence that outgrows --token-budget."
+            message = "--cache-dir keeps only prefixes from which --token-budget evicted nothing."
             warnings.warn(message, stacklevel=1)
     if arguments.num_draft_tokens and not (arguments.draft_model or arguments.speculate):
         message = "--num-draft-tokens has no effect without --speculate or a draft model."
         warnings.warn(message, stacklevel=1)
-
-
-def _fault_of_folder(name: str) -> str | None:
-    if not name:
-        return "its name is empty"
-    try:
-        Folder(name).check_writable()
-    except OSError as error:
-        return str(error)
-    return None
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -5,6 +5,9 @@ import pytest
 from engine_support import KINDS, drain, greedy, reply, shared_model
 from lm_support import make_model, make_prompt
 
+from mlx_paged import lm
+from mlx_paged._kv.disk.chunk_file import FORMAT
+
 
 def checked(engine, model, prompt, **options):
     completion = reply(engine, prompt, max_tokens=4, **options)
@@ -95,9 +98,27 @@ def test_chunked_attention_resumes_only_where_it_can(make_engine):
     checked(engine, model, first[:45] + first[:9])
 
 
-@pytest.mark.parametrize("name", ["/dev/null/x", "~no-such-user/x", "loop/x"])
-def test_a_cache_dir_that_cannot_be_made_is_named(name, make_engine, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "kind", "fault"),
+    [
+        ("/dev/null/x", NotADirectoryError, "/dev/null is not a folder"),
+        (".", NotADirectoryError, f"{FORMAT} is not a folder"),
+        ("~no-such-user/x", FileNotFoundError, "~no-such-user/x leads nowhere"),
+        ("loop/x", OSError, "loop"),
+        ("", ValueError, "but is ''"),
+        (5, ValueError, "but is 5"),
+    ],
+)
+def test_a_bad_cache_dir_is_refused_before_the_warm_up(name, kind, fault, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(lm.Engine, "_warm_up", None)
     (tmp_path / "loop").symlink_to("loop")
-    with pytest.raises(OSError, match=f"cache_dir must be a folder .* but is {name}"):
-        make_engine(make_model("llama"), cache_dir=name)
+    (tmp_path / FORMAT).touch()
+    with pytest.raises(kind, match=rf"^\[lm.Engine\] cache_dir must be a .*{fault}"):
+        lm.Engine(make_model("llama"), None, cache_dir=name)
+
+
+def test_a_cache_dir_that_fails_only_on_opening_is_named(make_engine, tmp_path):
+    (tmp_path / FORMAT).symlink_to(tmp_path)
+    with pytest.raises(PermissionError, match=r"cache_dir cannot be opened: .* is a link"):
+        make_engine(make_model("llama"), cache_dir=tmp_path)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from ..._base.errors import argument_error
 from .chunk_file import FORMAT
 
 _CHUNK, _DRAFT = ".safetensors", ".draft"
@@ -21,11 +22,26 @@ def open_private(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def _resolve(directory: str | os.PathLike[str]) -> Path:
+def expect_writable(operation: str, name: str, directory: object) -> None:
+    """Raises if a store could not be opened there, and makes nothing."""
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise argument_error(operation, f"{name} must be a path, but is {directory!r}.")
+
+    def refusal(kind: type[OSError], fault: str) -> Exception:
+        detail = f"{name} must be a folder that can be written, but {fault}."
+        return argument_error(operation, detail, kind)
+
     try:
-        return Path(directory).expanduser().resolve()
+        own = Folder(directory).path
     except RuntimeError as error:  # from an unknown user's home, or a loop of links
-        raise FileNotFoundError(f"{directory} leads nowhere: {str(error).rstrip('.')}") from None
+        fault = f"{directory} leads nowhere: {str(error).rstrip('.')}"
+        raise refusal(FileNotFoundError, fault) from None
+    # What is missing will be made, so the nearest parent decides. `make` sets the mode of `own`.
+    nearest = next(filter(os.path.lexists, (own, *own.parents)))
+    if not nearest.is_dir():
+        raise refusal(NotADirectoryError, f"{nearest} is not a folder")
+    if nearest != own and not os.access(nearest, os.W_OK | os.X_OK):
+        raise refusal(PermissionError, f"you may not write in {nearest}")
 
 
 class Folder:
@@ -35,17 +51,9 @@ class Folder:
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self.path = _resolve(directory) / FORMAT
+        self.path = Path(directory).expanduser().resolve() / FORMAT
         self.lock = self.path / "lock"
         self.usage = self.path / "usage"
-
-    def check_writable(self) -> None:
-        """Makes nothing. If the user's directory is missing, its nearest parent decides."""
-        nearest = next(filter(os.path.lexists, self.path.parents))
-        if not nearest.is_dir():
-            raise NotADirectoryError(f"{nearest} is not a folder")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise PermissionError(f"you may not write in {nearest}")
 
     def make(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ import mlx.core as mx
 from ..._base.checks import expect_array, expect_count, outside_tracing
 from ..._base.errors import argument_error
 from ..budget import OutOfBlocksError
+from ..disk.folder import expect_writable
 from ..disk.tier import DiskTier, NearestPrefix
 from ..manager import BlockManager
 from ..sequence import PagedSequence
@@ -81,8 +82,7 @@ class PrefixCache:
         max_disk_bytes = _limit("max_disk_bytes", max_disk_bytes)
         self._disk: DiskTier | None = None
         if directory is not None:
-            if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-                raise argument_error(operation, f"directory must be a path, but is {directory!r}.")
+            expect_writable(operation, "directory", directory)
             self._disk = DiskTier(manager, directory, max_disk_bytes, namespace)
         self._root = trie.EMPTY
         self._clock = itertools.count()

@@ -14,6 +14,7 @@ from mlx_lm.generate import wired_limit
 from ..._base.checks import expect_count, expect_flag
 from ..._base.errors import argument_error
 from ..._base.options import PoolDtype
+from ..._kv.disk.folder import expect_writable
 from ..._kv.eviction import Eviction
 from ..._kv.manager import BlockManager
 from ..._kv.prefixes import PrefixCache
@@ -107,6 +108,8 @@ class Engine:
         chunk_seconds = checked_number("chunk_seconds", chunk_seconds, 0, 3600)
         warm_up = expect_flag(OPERATION, "warm_up", warm_up)
         _check_combination(model, tokenizer, draft_model, speculate, cache_dir, cache_dir_bytes)
+        if cache_dir is not None:  # it is opened only after the warm-up, which can take minutes
+            expect_writable(OPERATION, "cache_dir", cache_dir)
 
         given = {
             "kv_cache_dtype": kv_cache_dtype,

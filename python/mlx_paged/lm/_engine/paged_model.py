@@ -69,8 +69,7 @@ class PagedModel:
                 max_prefixes=most,
             )
         except OSError as error:
-            detail = f"cache_dir must be a folder that can be written, but is {directory}: "
-            raise type(error)(f"[{OPERATION}] {detail}{error.strerror or error}") from error
+            raise type(error)(f"[{OPERATION}] cache_dir cannot be opened: {error}") from error
         is_on = most != 0 or directory is not None
         self.checkpoints = Checkpoints(self.runner, self._prefixes, is_on)
 
