@@ -8,16 +8,19 @@ os.environ.setdefault("MLX_PAGED_SIMULATE_DEVICE_RACES", "1")
 # NumPy's threads spin between the reference's small products, and take cores from other workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["MLX_PAGED_TUNING"] = os.devnull
-# MLX wakes its CPU thread for each operation. If that thread may interrupt the caller, the two
-# switch millions of times on busy cores, and tests of models take half as long again.
-with contextlib.suppress(AttributeError, OSError):  # macOS and some sandboxes lack the policy
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import mlx.core as mx
 import pytest
 from support import BACKENDS, parse_launches
 
 import mlx_paged as mp
+
+# MLX wakes its CPU thread for each operation. If that thread may interrupt the caller, the two
+# switch millions of times on busy cores, and tests of models take half as long again. A GPU's
+# thread must not wait in that way, since it frees memory that tests measure.
+if "gpu" not in BACKENDS:
+    with contextlib.suppress(AttributeError, OSError):  # macOS and some sandboxes lack the policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def use_backend(name, monkeypatch):
