@@ -1,6 +1,7 @@
 """The block manager, without mlx-lm."""
 
 import copy
+import gc
 import math
 import pickle
 import threading
@@ -352,6 +353,8 @@ def test_questions_change_nothing():
 
 
 def test_a_preallocated_pool_is_never_resized(calls):
+    gc.collect()  # or what earlier tests left could be freed meanwhile
+    mx.synchronize()
     active = mx.get_active_memory()
     manager = make_manager(max_bytes=1000 * BLOCK_BYTES, preallocate=True)
     assert mx.get_active_memory() - active >= manager.reserved_bytes == manager.max_bytes

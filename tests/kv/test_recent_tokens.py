@@ -308,6 +308,7 @@ def test_a_prompt_is_never_held_at_full_size():
         step.write(layer, x + 1, x + 2)
         x = step.attend(layer, x)
     mx.eval(x)
+    mx.synchronize()
     assert mx.get_active_memory() - before < 4 * x.nbytes and len(sequence) == tokens
 
 

@@ -125,10 +125,24 @@ def test_the_default_budget_leaves_room_for_activations(fast_backend, make_engin
     budgets = [each.handle.manager.max_bytes for each in engine._models]
     assert budgets[0] == pytest.approx(2 * budgets[1], abs=2)
     gc.collect()
+    mx.synchronize()
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     reply(engine, make_prompt(2048), max_tokens=1)  # in one chunk, it would take 100 MB
     assert free // 2 <= sum(budgets) <= free - (mx.get_peak_memory() - before) / 2
+
+
+def test_memory_that_is_freed_meanwhile_hides_no_activations(
+    fast_backend, make_engine, monkeypatch
+):
+    model, free = make_model(intermediate_size=4096), 24 * 2**20
+    monkeypatch.setattr(startup, "default_budget", lambda: free)
+    mx.eval(garbage := [mx.zeros(free, mx.uint8)])
+    reset = mx.reset_peak_memory
+    monkeypatch.setattr(mx, "reset_peak_memory", lambda: (garbage.clear(), reset()))
+    # Even the shortest chunk has 128 tokens, and each needs two rows of the feed-forward layer.
+    assert free - make_engine(model).manager.max_bytes >= 128 * 2 * 4096 * mx.float32.size
+    assert not garbage
 
 
 def test_a_dropped_engine_frees_its_memory():

@@ -181,11 +181,18 @@ def _made_up_context(runner: Runner, length: int) -> Context:
 def _activation_bytes(runner: Runner, count: int) -> int:
     """For each token of a chunk. This resets MLX's record of its peak memory."""
     mx.eval(runner.model.parameters())
-    before, contexts = mx.get_active_memory(), [runner.new_context()]
+    before, contexts = _settled_memory(), [runner.new_context()]
     mx.reset_peak_memory()
     runner.forward(contexts, mx.zeros((1, count), mx.uint32))
     mx.eval(runner.cache_arrays(contexts))
-    peak = mx.get_peak_memory() - before - runner.manager.reserved_bytes
+    peak = mx.get_peak_memory() - runner.manager.reserved_bytes
     contexts[0].free()
     runner.manager.shrink()
-    return max(peak, 0) // count
+    # What something else freed meanwhile, such as the garbage collector, would hide activations.
+    return max(peak - min(before, _settled_memory()), 0) // count
+
+
+def _settled_memory() -> int:
+    """MLX frees an evaluation's temporaries on another thread, after `mx.eval` has returned."""
+    mx.synchronize()
+    return mx.get_active_memory()
