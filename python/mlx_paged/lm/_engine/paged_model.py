@@ -69,7 +69,8 @@ class PagedModel:
                 max_prefixes=most,
             )
         except OSError as error:
-            raise type(error)(f"[{OPERATION}] cache_dir cannot be opened: {error}") from error
+            detail = f"cache_dir cannot be opened: {error}"
+            raise argument_error(OPERATION, detail, type(error)) from error
         is_on = most != 0 or directory is not None
         self.checkpoints = Checkpoints(self.runner, self._prefixes, is_on)
 
