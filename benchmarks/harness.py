@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 import mlx.core as mx
 
-from mlx_paged._base import device
+from mlx_paged._base import device, signals
 from mlx_paged._build import MLX_VERSION
 from mlx_paged._testing.report import duration, name_of
 from mlx_paged._testing.timing import Layer, median_seconds, on_gpu, time_call, time_layer
@@ -97,17 +97,15 @@ def time_limit(seconds: int) -> Iterator[None]:
     def stop(number: int, _: object) -> NoReturn:
         raise SystemExit(f"Out of time: {seconds} s" if number == signal.SIGALRM else "Terminated")
 
-    handlers = {number: signal.signal(number, stop) for number in (signal.SIGALRM, signal.SIGTERM)}
-    signal.alarm(seconds)
-    # Python runs no handler while a call into MLX hangs, so a watchdog ends the process later.
-    faulthandler.dump_traceback_later(seconds + 40, exit=True, file=sys.stderr)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
-        faulthandler.cancel_dump_traceback_later()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with signals.handling(stop, signal.SIGALRM, signal.SIGTERM):
+        signal.alarm(seconds)
+        # Python runs no handler while a call into MLX hangs, so a watchdog ends the process later.
+        faulthandler.dump_traceback_later(seconds + 40, exit=True, file=sys.stderr)
+        try:
+            yield
+        finally:
+            signal.alarm(0)
+            faulthandler.cancel_dump_traceback_later()
 
 
 def print_device() -> None:

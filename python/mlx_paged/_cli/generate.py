@@ -10,6 +10,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
+from .._base import signals
 from .._base.sizes import readable_size
 from .._kv.budget import OutOfBlocksError
 from .engine_flags import (
@@ -224,19 +225,13 @@ def _deferred_signals() -> Iterator[list[int]]:
     """The first Ctrl-C or SIGTERM waits for the end of the block. A second one does not."""
     received: list[int] = []
 
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
     def note(number: int, frame: object) -> None:
         received.append(number)
-        restore()
+        deferring.close()
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with contextlib.ExitStack() as deferring:
+        deferring.enter_context(signals.handling(note, signal.SIGINT, signal.SIGTERM))
         yield received
-    finally:
-        restore()
     for number in received:
         signal.raise_signal(number)
 

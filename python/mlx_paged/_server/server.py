@@ -9,7 +9,6 @@ import resource
 import signal
 import socket
 import threading
-from collections.abc import Iterator
 from typing import Self
 
 import h11
@@ -18,6 +17,7 @@ import uvicorn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from .._base import signals
 from . import limits
 from .app import make_app
 from .errors import RequestError, log
@@ -55,7 +55,8 @@ def serve(settings: Settings, group: mx.distributed.Group | None) -> int:
         # process before the disk cache is flushed.
         signal.signal(signal.SIGTERM, _exit)
         # Other ranks must be told of the end, so a sharded server finishes its start.
-        with contextlib.nullcontext() if group else _exiting_at_once():
+        urgent = () if group else (signal.SIGINT, signal.SIGTERM)
+        with signals.handling(_exit_at_once, *urgent):
             server = Server(settings, group)
     except RequestError as error:
         raise ValueError(str(error)) from None
@@ -184,16 +185,9 @@ def _exit(*_: object) -> None:
     raise SystemExit(0)
 
 
-@contextlib.contextmanager
-def _exiting_at_once() -> Iterator[None]:
+def _exit_at_once(number: int, _: object) -> None:
     """While the server starts it has nothing to flush, and an orderly end could take minutes."""
-    codes = {signal.SIGINT.value: 130, signal.SIGTERM.value: 0}
-    earlier = {number: signal.signal(number, lambda n, _: os._exit(codes[n])) for number in codes}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    os._exit(130 if number == signal.SIGINT else 0)
 
 
 def _follow(settings: Settings, group: mx.distributed.Group) -> None:
