@@ -132,6 +132,19 @@ def test_the_default_budget_leaves_room_for_activations(fast_backend, make_engin
     assert free // 2 <= sum(budgets) <= free - (mx.get_peak_memory() - before) / 2
 
 
+@pytest.mark.parametrize("has_draft", [False, True])
+def test_a_chunk_leaves_no_activations_to_the_next(fast_backend, make_engine, has_draft):
+    model = make_model(intermediate_size=4096)
+    engine = make_engine(model, draft_model=model if has_draft else None, prefill_step_size=32)
+    engine.add(make_prompt(1024), max_tokens=1)
+    for _ in range(30):
+        engine.step()
+        held = mx.get_active_memory()
+        mx.synchronize()
+        assert held - mx.get_active_memory() < 32 * 4096 * mx.float32.size
+    assert engine.stats.prompt_tokens == 30 * 32
+
+
 def test_memory_that_is_freed_meanwhile_hides_no_activations(
     fast_backend, make_engine, monkeypatch
 ):

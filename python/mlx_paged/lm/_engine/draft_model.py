@@ -114,8 +114,7 @@ class DraftModel(Drafter):
 
     def _catch_up(self, sample: Sample, context: Context, length: int) -> None:
         if (end := min(length, len(context) + self._max_chunk)) > len(context):
-            self._runner.forward([context], self._padded([sample.tokens[len(context) : end]]))
-            mx.eval(self._runner.cache_arrays([context]))
+            self._runner.read_chunk([context], self._padded([sample.tokens[len(context) : end]]))
 
     def _draft(self, members: dict[Sample, Context], depth: int) -> list[list[int]]:
         runner, contexts = self._runner, list(members.values())

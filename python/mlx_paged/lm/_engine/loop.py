@@ -158,11 +158,9 @@ class Loop:
             self._pace.record(work, seconds)
 
     def _read_chunk(self, counts: Counts) -> None:
-        """Its logits are never evaluated."""
         contexts = [sample.context for sample in counts]
         tokens = [s.tokens[s.computed : s.computed + count].tolist() for s, count in counts.items()]
-        self._runner.forward(contexts, mx.array(tokens), embeddings=_embeddings(counts))
-        mx.eval(self._runner.cache_arrays(contexts))
+        self._runner.read_chunk(contexts, mx.array(tokens), _embeddings(counts))
 
     def _after_chunk(self, sample: Sample, count: int) -> None:
         self.stats.prompt_tokens += count

@@ -157,12 +157,18 @@ class Runner:
         extra = {} if embeddings is None else {"input_embeddings": embeddings}
         return self._call(rows, stock, tokens, **extra)
 
+    def read_chunk(
+        self, contexts: Sequence[Context], tokens: mx.array, embeddings: mx.array | None = None
+    ) -> None:
+        """Adds `tokens` to the caches, without their logits, and leaves no activations behind."""
+        self.forward(contexts, tokens, embeddings=embeddings)
+        mx.eval(self.writes(), [leaf.state for leaf in contexts[0].batch.stock])
+        # MLX frees a GPU's temporaries on another thread, after `mx.eval` has returned. On a busy
+        # host the next chunk would get ahead of that, and the budget leaves room for only one.
+        mx.synchronize()
+
     def writes(self) -> list[list[mx.array]]:
         return [layer.pending_writes() for layer in self._paged]
-
-    def cache_arrays(self, contexts: Sequence[Context]) -> list[Any]:
-        """To evaluate these finishes their latest pass, without its logits."""
-        return [self.writes(), [leaf.state for leaf in contexts[0].batch.stock]]
 
     def _stock_of(self, contexts: Sequence[Context]) -> list[Any]:
         batch = contexts[0].batch

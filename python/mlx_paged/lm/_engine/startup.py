@@ -183,8 +183,7 @@ def _activation_bytes(runner: Runner, count: int) -> int:
     mx.eval(runner.model.parameters())
     before, contexts = _settled_memory(), [runner.new_context()]
     mx.reset_peak_memory()
-    runner.forward(contexts, mx.zeros((1, count), mx.uint32))
-    mx.eval(runner.cache_arrays(contexts))
+    runner.read_chunk(contexts, mx.zeros((1, count), mx.uint32))
     peak = mx.get_peak_memory() - runner.manager.reserved_bytes
     contexts[0].free()
     runner.manager.shrink()
@@ -193,6 +192,6 @@ def _activation_bytes(runner: Runner, count: int) -> int:
 
 
 def _settled_memory() -> int:
-    """MLX frees an evaluation's temporaries on another thread, after `mx.eval` has returned."""
+    """Without the temporaries that MLX has yet to free."""
     mx.synchronize()
     return mx.get_active_memory()
