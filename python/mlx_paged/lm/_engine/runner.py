@@ -165,6 +165,7 @@ class Runner:
         mx.eval(self.writes(), [leaf.state for leaf in contexts[0].batch.stock])
         # MLX frees a GPU's temporaries on another thread, after `mx.eval` has returned. On a busy
         # host the next chunk would get ahead of that, and the budget leaves room for only one.
+        # The long wait stays in `mx.eval`, since this call holds the GIL in MLX 0.32.2.
         mx.synchronize()
 
     def writes(self) -> list[list[mx.array]]:
