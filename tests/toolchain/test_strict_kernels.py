@@ -11,6 +11,8 @@ METAL = ROOT / "metal"
 LISTS = sorted(f"instantiations/{path.name}" for path in METAL.rglob("*.metal"))
 
 
+# A group starts first. Otherwise these long tests would come last, while other workers are idle.
+@pytest.mark.xdist_group("strict")
 @pytest.mark.parametrize("name", LISTS)
 def test_is_valid_metal(name):
     findings = strict.check(translate.flatten(name, [METAL]))
