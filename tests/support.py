@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import random
 import re
 import socket
@@ -28,6 +29,14 @@ reads_recent_mlx_kernels = pytest.mark.skipif(
     Version(mx.__version__).release < (0, 32, 5),
     reason="it reads MLX's own Metal source, which differs before 0.32.5",
 )
+
+
+def memory_baseline():
+    """MLX's active memory, without what is about to be freed. Its peak starts again from here."""
+    gc.collect()
+    mx.synchronize()
+    mx.reset_peak_memory()
+    return mx.get_active_memory()
 
 
 class Launch(NamedTuple):

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import pytest
+from support import memory_baseline
 
 from mlx_paged._base import dense
 
@@ -17,9 +18,7 @@ def test_fused_means_that_no_scores_are_built(size, dtype, fast_backend):
     assert fused or size > 128 or dtype == mx.float32
     q, k = mx.ones(q_shape, dtype), mx.ones(k_shape, dtype)
     mx.eval(q, k)
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
+    before = memory_baseline()
     mx.eval(mx.fast.scaled_dot_product_attention(q, k, k, scale=1.0, mask="causal"))
     assert fused == (mx.get_peak_memory() - before < 16 * 256 * 8192 * dtype.size)
 

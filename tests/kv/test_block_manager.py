@@ -1,7 +1,6 @@
 """The block manager, without mlx-lm."""
 
 import copy
-import gc
 import math
 import pickle
 import threading
@@ -9,6 +8,7 @@ import threading
 import mlx.core as mx
 import numpy as np
 import pytest
+from support import memory_baseline
 
 import mlx_paged as mp
 from mlx_paged._testing import reference
@@ -353,11 +353,9 @@ def test_questions_change_nothing():
 
 
 def test_a_preallocated_pool_is_never_resized(calls):
-    gc.collect()  # or what earlier tests left could be freed meanwhile
-    mx.synchronize()
-    active = mx.get_active_memory()
+    before = memory_baseline()
     manager = make_manager(max_bytes=1000 * BLOCK_BYTES, preallocate=True)
-    assert mx.get_active_memory() - active >= manager.reserved_bytes == manager.max_bytes
+    assert mx.get_active_memory() - before >= manager.reserved_bytes == manager.max_bytes
     for length in (1, 4000, 1):
         assert_holds(manager, filled(manager, range(length)), list(range(length)))
     assert (calls["resize"], manager.reserved_bytes) == (0, manager.max_bytes)

@@ -5,6 +5,7 @@ import dataclasses
 import mlx.core as mx
 import numpy as np
 import pytest
+from support import memory_baseline
 
 import mlx_paged as mp
 from mlx_paged._testing.problems import compare
@@ -288,8 +289,7 @@ def test_evicting_copies_no_pool(fast_backend, kv_cache_dtype):
     manager = mp.BlockManager([spec], eviction=mp.Eviction(64), kv_cache_dtype=kv_cache_dtype)
     ballast, sequence = manager.new_sequence(), manager.new_sequence()
     manager.append([ballast], 50_000)
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
+    before = memory_baseline()
     for _ in range(4):
         step = manager.append([sequence], 40)
         step.write(0, *mx.ones((2, 40, 2, 64), mx.bfloat16))

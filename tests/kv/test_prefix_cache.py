@@ -21,6 +21,7 @@ from cache_support import (
     shared_length,
     text,
 )
+from support import memory_baseline
 
 import mlx_paged as mp
 
@@ -189,8 +190,7 @@ def test_the_callers_arrays():
 
 def test_idle_states_keep_no_batch_alive():
     spec = mp.StateSpec((64, 1024), mx.float32)
-    mx.synchronize()
-    before, manager = mx.get_active_memory(), mp.BlockManager([FULL], states=[spec])
+    before, manager = memory_baseline(), mp.BlockManager([FULL], states=[spec])
     prefixes = mp.PrefixCache(manager)
     for seed in range(10):
         batch, sequence = mx.random.normal((16, *spec.shape)), computed(manager, text(9, seed))

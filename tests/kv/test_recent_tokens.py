@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from cache_support import interrupted, nth_line
+from support import memory_baseline
 
 import mlx_paged as mp
 from mlx_paged._kv.recent import RECENT_TOKENS
@@ -302,8 +303,7 @@ def test_a_prompt_is_never_held_at_full_size():
     )
     step, x = manager.append([sequence := manager.new_sequence()], tokens), mx.ones((tokens, 2, 64))
     mx.eval(x)
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
+    before = memory_baseline()
     for layer in range(layers):
         step.write(layer, x + 1, x + 2)
         x = step.attend(layer, x)

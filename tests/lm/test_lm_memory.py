@@ -9,6 +9,7 @@ import pytest
 from lm_support import alone, assert_agree, feed, make_model, make_prompt, stock_alone, stream
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import ArraysCache, LRUPromptCache, make_prompt_cache
+from support import memory_baseline
 
 import mlx_paged as mp
 from mlx_paged import lm
@@ -116,9 +117,7 @@ def test_decoding_takes_no_memory(fast_backend, install):
     alone(model, make_prompt(2), 1, prompt_cache=cache)
     ballast = handle.manager.new_sequence()
     handle.manager.append([ballast], 100_000)
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
+    before = memory_baseline()
     alone(model, [1], 50, prompt_cache=cache)
     assert mx.get_peak_memory() - before < handle.reserved_bytes / 8
 

@@ -13,6 +13,7 @@ import pytest
 from lm_support import make_model
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
+from support import memory_baseline
 
 from mlx_paged.lm._namespace import model_namespace
 
@@ -157,7 +158,6 @@ def test_configuration_quantisation_and_adapters_show():
 def test_a_large_weight_is_never_copied_whole():
     model = holding(mx.arange(2**24).reshape(4096, 4096).T)
     mx.eval(model.parameters())
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
+    before = memory_baseline()
     model_namespace(model)
     assert mx.get_peak_memory() - before < model.value.nbytes / 2

@@ -1,7 +1,6 @@
 """A model's namespace, its recurrent states in the budget, and its caches across threads."""
 
 import concurrent.futures
-import gc
 
 import mlx.core as mx
 import pytest
@@ -9,6 +8,7 @@ from lm_support import alone, assert_agree, feed, make_model, make_prompt, stock
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
+from support import memory_baseline
 
 
 def test_the_namespace_follows_the_model(install):
@@ -29,9 +29,7 @@ def test_what_is_counted_is_what_mlx_holds(fast_backend, install):
     """Ten caches are kept from a batch of 16."""
     # A GPU's allocator rounds each buffer up to pages of 16 KB, so there the states must be larger.
     model = make_model("falcon_h1", mamba_d_state=1024 if fast_backend == "cpu" else 32768)
-    gc.collect()  # or what earlier tests left could be freed meanwhile
-    mx.synchronize()
-    before, handle = mx.get_active_memory(), install(model)
+    before, handle = memory_baseline(), install(model)
     generator = BatchGenerator(model, stream=stream(), prefill_batch_size=16)
     generator.insert([make_prompt(5, seed) for seed in range(16)], list(range(1, 17)))
     kept = []

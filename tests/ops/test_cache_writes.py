@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import DTYPES, ids, reversed_in_memory, same_bits, strided
+from support import DTYPES, ids, memory_baseline, reversed_in_memory, same_bits, strided
 
 import mlx_paged as mp
 from mlx_paged._testing.problems import to_numpy
@@ -85,9 +85,7 @@ def test_a_plain_loop_copies_nothing(layout):
         k_cache, v_cache = k_cache.swapaxes(1, 2), v_cache.swapaxes(1, 2)
     new = mx.ones((1, 16, 64))
     mx.eval(k_cache, v_cache, new)
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
+    before = memory_baseline()
     for step in range(10):
         k_cache, v_cache = mp.reshape_and_cache(new, new, k_cache, v_cache, mx.array([step]))
         k_cache, v_cache = mp.copy_blocks([k_cache, v_cache], mx.array([0]), mx.array([1]))

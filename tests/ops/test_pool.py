@@ -3,7 +3,7 @@ import copy
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import DTYPES, ids, same_bits
+from support import DTYPES, ids, memory_baseline, same_bits
 
 import mlx_paged as mp
 from mlx_paged._testing.problems import random_problem
@@ -131,9 +131,7 @@ def test_peak_memory_is_flat(fast_backend, evaluate):
     pool = mp.KVPool(4096, 8, 64, dtype=mx.float32)
     assert pool.nbytes == 256 * MB
     pool.eval()
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
+    before = memory_baseline()
     for step in range(100):
         pool.write(rows(0, 8), rows(step, 8), mx.array([0]))
         out = read_first_token(pool, heads=8)

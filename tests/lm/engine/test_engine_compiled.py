@@ -18,6 +18,7 @@ from engine_support import (
     tokens_of,
 )
 from lm_support import make_model, make_prompt
+from support import memory_baseline
 
 from mlx_paged import lm
 
@@ -148,10 +149,8 @@ def test_traces_hold_no_cache(fast_backend, compiling, kind):
             return weakref.ref(engine.manager), mx.get_active_memory()
 
     with compiling():
-        gc.collect()
         mx.eval(model.parameters())
-        mx.synchronize()
-        before = mx.get_active_memory()
+        before = memory_baseline()
         manager, at_rest = serve()
     assert at_rest - before < 4096
     gc.collect()

@@ -16,6 +16,7 @@ from engine_support import (
     tokens_of,
 )
 from lm_support import make_model, make_prompt
+from support import memory_baseline
 
 from mlx_paged import lm
 from mlx_paged.lm._engine import startup
@@ -124,10 +125,7 @@ def test_the_default_budget_leaves_room_for_activations(fast_backend, make_engin
     engine = make_engine(model, draft_model=make_model(num_hidden_layers=1))
     budgets = [each.handle.manager.max_bytes for each in engine._models]
     assert budgets[0] == pytest.approx(2 * budgets[1], abs=2)
-    gc.collect()
-    mx.synchronize()
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
+    before = memory_baseline()
     reply(engine, make_prompt(2048), max_tokens=1)  # in one chunk, it would take 100 MB
     assert free // 2 <= sum(budgets) <= free - (mx.get_peak_memory() - before) / 2
 
@@ -161,11 +159,9 @@ def test_memory_that_is_freed_meanwhile_hides_no_activations(
 def test_a_dropped_engine_frees_its_memory():
     engine = lm.Engine(shared_model("llama"), None, warm_up=False)
     reply(engine, make_prompt(300), max_tokens=2)
-    gc.collect()
     gc.disable()
     try:
-        mx.synchronize()
-        before, reserved = mx.get_active_memory(), engine.manager.reserved_bytes
+        before, reserved = memory_baseline(), engine.manager.reserved_bytes
         del engine
         assert before - mx.get_active_memory() >= reserved
     finally:
