@@ -8,7 +8,7 @@ from lm_support import alone, assert_agree, feed, make_model, make_prompt, stock
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from support import memory_baseline
+from support import BACKENDS, memory_baseline
 
 
 def test_the_namespace_follows_the_model(install):
@@ -27,8 +27,8 @@ def test_the_namespace_follows_the_model(install):
 
 def test_what_is_counted_is_what_mlx_holds(fast_backend, install):
     """Ten caches are kept from a batch of 16."""
-    # A GPU's allocator rounds each buffer up to pages of 16 KB, so there the states must be larger.
-    model = make_model("falcon_h1", mamba_d_state=1024 if fast_backend == "cpu" else 32768)
+    # MLX for a GPU rounds buffers up to pages of 16 KB, even the CPU's, so states must be larger.
+    model = make_model("falcon_h1", mamba_d_state=32768 if "gpu" in BACKENDS else 1024)
     before, handle = memory_baseline(), install(model)
     generator = BatchGenerator(model, stream=stream(), prefill_batch_size=16)
     generator.insert([make_prompt(5, seed) for seed in range(16)], list(range(1, 17)))
